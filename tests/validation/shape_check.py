@@ -82,12 +82,12 @@ def judge(binary: Path, model: Path, flags: Sequence[str], records: dict[str, Js
 
 
 def require_name(judgement: Judgement, names: Sequence[str]) -> Judgement:
-    """A refusal helps only if it says where: it must quote one of the graph's nodes or tensors."""
+    """A refusal helps only if it says where: it must quote one of `names`, the graph's nodes and tensors."""
     if judgement.outcome is not Outcome.REFUSED:
         return judgement
     words = {word.strip("'\"`,.:;()[]") for word in judgement.detail.split()}
-    # Some exporters number their tensors, and a bare number in the text could as well be a size.
-    if any(f"'{name}'" in judgement.detail or (name in words and not name.isdigit()) for name in names):
+    # Without quotes, a name such as 27 or output could as well be part of the sentence.
+    if any(f"'{name}'" in judgement.detail or (name in words and not name.isalnum()) for name in names):
         return judgement
     return Judgement(Outcome.WRONG, f"refused without naming a node: {judgement.detail}")
 

@@ -26,6 +26,7 @@ Axes = dict[int, str]
 torch.set_num_threads(1)
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
+torch._C._jit_set_onnx_log_enabled(False)  # or a failed export prints its whole graph
 
 
 class Adapter(nn.Module):
