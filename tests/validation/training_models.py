@@ -82,8 +82,14 @@ SEGFORMER = from_transformers(
 )
 T5 = from_transformers(
     "T5ForConditionalGeneration",
-    vocab_size=8000, d_model=256, d_kv=64, d_ff=1024, num_layers=3, num_heads=4,
-    dropout_rate=0.0, attn_implementation="eager",
+    vocab_size=8000,
+    d_model=256,
+    d_kv=64,
+    d_ff=1024,
+    num_layers=3,
+    num_heads=4,
+    dropout_rate=0.0,
+    attn_implementation="eager",
 )
 WHISPER = from_transformers("WhisperForAudioClassification", num_labels=10)
 
