@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "analyzer/ir/dtype.h"
+
+namespace onnx_mem {
+
+using Bytes = std::int64_t;
+using Ints = std::vector<std::int64_t>;
+using Shape = Ints;
+
+constexpr Bytes kKiB = 1024;
+constexpr Bytes kMiB = 1024 * kKiB;
+constexpr Bytes kGiB = 1024 * kMiB;
+
+// Arithmetic on numbers from a file or a user. Overflow is an Error.
+std::int64_t checked_add(std::int64_t a, std::int64_t b);
+std::int64_t checked_mul(std::int64_t a, std::int64_t b);
+std::int64_t checked_integer(long double value);  // rounds toward zero
+
+constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a / b) + (a % b > 0 ? 1 : 0); }
+constexpr std::int64_t round_up(std::int64_t a, std::int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+constexpr Bytes scaled(Bytes bytes, double factor) { return static_cast<Bytes>(static_cast<double>(bytes) * factor); }
+constexpr double ratio(std::int64_t a, std::int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
+
+std::int64_t element_count(std::span<const std::int64_t> shape);
+Bytes size_of(DType dtype, std::span<const std::int64_t> shape);
+Ints contiguous_strides(const Shape& shape);
+std::string to_text(const Shape& shape);  // 1x3x224x224
+
+}  // namespace onnx_mem

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "analyzer/ir/dtype.h"
+#include "analyzer/ir/shape.h"
+
+namespace onnx_mem {
+
+enum class TensorId : std::uint32_t { None = UINT32_MAX };
+using TensorIds = std::vector<TensorId>;
+constexpr std::size_t index_of(TensorId id) { return static_cast<std::size_t>(id); }
+
+// The elements of a small tensor. long double holds every int64 and every double exactly.
+using Values = std::vector<long double>;
+using SharedValues = std::shared_ptr<const Values>;
+inline SharedValues share(Values values) { return std::make_shared<const Values>(std::move(values)); }
+
+enum class Kind : std::uint8_t { Tensor, Sequence, Map, Absent };  // Absent: an optional that holds nothing
+enum class Origin : std::uint8_t { Computed, Input, Initializer, ConstantNode };
+enum class Role : std::uint8_t { Weight, Activation, Gradient, Optimizer };
+constexpr std::size_t kRoleCount = 4;
+
+struct Element {
+  Shape shape;
+  SharedValues values;
+  bool operator==(const Element&) const = default;
+};
+
+// What shape inference knows of a value.
+struct TensorType {
+  Kind kind = Kind::Tensor;
+  DType dtype = DType::Undefined;
+  bool exact = true;  // false: the shape, and any values, are upper bounds
+  Shape shape;
+  SharedValues values;
+  std::vector<Element> elements;  // of a sequence
+
+  [[nodiscard]] std::int64_t rank() const { return std::ssize(shape); }
+  [[nodiscard]] std::int64_t count() const { return element_count(shape); }
+  [[nodiscard]] Bytes bytes() const;
+};
+
+struct Tensor : TensorType {
+  std::string name;
+  Origin origin = Origin::Computed;
+  Role role = Role::Activation;
+  bool listed = false;  // an input or a node output of the file's main graph
+  bool requires_grad = false;
+  TensorId view_of = TensorId::None;  // the tensor that owns the storage, if this one does not
+  Ints strides;                       // in elements; empty means contiguous
+
+  [[nodiscard]] bool stored() const { return origin == Origin::Initializer || origin == Origin::ConstantNode; }
+};
+
+std::string_view name_of(Kind kind);
+std::string_view name_of(Role role);
+Tensor byte_block(std::string name, Bytes bytes, Role role);  // memory that has a size but no shape
+Tensor integer_constant(std::string name, const Ints& values);
+
+}  // namespace onnx_mem

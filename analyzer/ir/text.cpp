@@ -1,0 +1,98 @@
+#include "analyzer/ir/text.h"
+
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+
+#include <array>
+#include <cctype>
+#include <cmath>
+#include <numeric>
+
+namespace onnx_mem {
+namespace {
+
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 0; j < b.size(); ++j) {
+      const std::size_t best = std::min({row[j] + 1, row[j + 1] + 1, diagonal + (letter == b[j] ? 0 : 1)});
+      diagonal = row[j + 1];
+      row[j + 1] = best;
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
+  return std::ranges::any_of(parts, [&](std::string_view part) { return contains(text, part); });
+}
+
+bool all_digits(std::string_view text) {
+  return !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+std::string lowercase(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+std::string_view trimmed(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (std::size_t start = 0; start <= text.size();) {
+    const std::size_t end = std::min(text.find(separator, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+bool glob_matches(const std::string& pattern, const std::string& text) {
+  return fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
+}
+
+std::string suggestion(std::string_view word, const std::vector<std::string>& candidates) {
+  const std::string typed = lowercase(word);
+  const std::string* nearest = nullptr;
+  std::size_t least = 2 + (typed.size() / 4);
+  for (const std::string& candidate : candidates) {
+    const std::size_t distance = edit_distance(typed, lowercase(candidate));
+    if (distance < least) {
+      least = distance;
+      nearest = &candidate;
+    }
+  }
+  return nearest != nullptr ? fmt::format("did you mean `{}`? ", *nearest) : "";
+}
+
+std::string listing(const std::vector<std::string>& words) {
+  const std::size_t shown = std::min<std::size_t>(words.size(), 12);
+  return fmt::format("{}{}", fmt::join(std::span(words).first(shown), ", "),
+                     shown < words.size() ? fmt::format(" and {} more", words.size() - shown) : "");
+}
+
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string format_bytes(Bytes bytes) {
+  if (std::abs(bytes) < kKiB) return fmt::format("{} B", bytes);
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB"};
+  double amount = ratio(bytes, kKiB);
+  std::size_t unit = 0;
+  for (; std::abs(amount) >= 1000 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
+  const int decimals = (std::abs(amount) < 9.995 ? 1 : 0) + (std::abs(amount) < 99.95 ? 1 : 0);
+  return fmt::format("{:.{}f} {}", amount, decimals, kUnits[unit]);
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,334 @@
+#include "analyzer/load/load.h"
+
+#include <fmt/format.h>
+#include <google/protobuf/arena.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "analyzer/ir/error.h"
+#include "analyzer/ir/limits.h"
+#include "analyzer/ir/text.h"
+#include "analyzer/load/functions.h"
+#include "analyzer/load/module_paths.h"
+#include "analyzer/load/proto_values.h"
+#include "analyzer/load/sort.h"
+#include "analyzer/load/wire.h"
+
+namespace onnx_mem {
+namespace {
+
+template <typename T>
+using Repeated = google::protobuf::RepeatedPtrField<T>;
+
+constexpr int kNewestOpset = 27;
+
+// The names and attribute bindings that a graph or a function body sees.
+struct Scope {
+  const Scope* outer = nullptr;
+  const Repeated<onnx::OperatorSetIdProto>* opsets = nullptr;
+  std::string prefix;  // makes the names inside a function unique
+  ModuleId module = ModuleId::Root;
+  int depth = 0;
+  bool main = false;
+  std::unordered_map<std::string_view, TensorId> names;
+  std::map<std::string_view, const onnx::AttributeProto*> arguments;
+};
+
+std::string_view plain_domain(const std::string& domain) { return domain == "ai.onnx" ? std::string_view() : domain; }
+
+std::string_view metadata(const onnx::NodeProto& node, std::string_view key) {
+  for (const auto& entry : node.metadata_props()) {
+    if (entry.key() == key) return entry.value();
+  }
+  return {};
+}
+
+// "…/silu: aten.silu.default" gives "silu".
+std::string source_op(const onnx::NodeProto& node) {
+  const std::string_view trail = metadata(node, "namespace");
+  const std::size_t start = trail.rfind(": aten.");
+  return start == std::string_view::npos ? "" : split(trail.substr(start + 7), '.').front();
+}
+
+TensorType constant_value(const Node& node) {
+  if (node.attributes.entries().size() != 1) throw Error(fmt::format("{} needs exactly one value", describe(node)));
+  const Attribute& value = node.attributes.entries().front().second;
+  const auto listed = [](DType dtype, const auto& list) {
+    return TensorType{.dtype = dtype, .shape = {std::ssize(list)}, .values = share({list.begin(), list.end()})};
+  };
+  if (const auto* tensor = std::get_if<TensorType>(&value)) return *tensor;
+  if (const auto* list = std::get_if<Ints>(&value)) return listed(DType::Int64, *list);
+  if (const auto* list = std::get_if<Floats>(&value)) return listed(DType::Float32, *list);
+  if (const auto* list = std::get_if<Strings>(&value)) return {.dtype = DType::String, .shape = {std::ssize(*list)}};
+  if (const auto* one = std::get_if<std::int64_t>(&value))
+    return {.dtype = DType::Int64, .values = share(Values(1, static_cast<long double>(*one)))};
+  if (const auto* one = std::get_if<float>(&value)) return {.dtype = DType::Float32, .values = share({*one})};
+  return {.dtype = DType::String};
+}
+
+class Converter {
+ public:
+  Converter(const onnx::ModelProto& model, std::filesystem::path folder)
+      : model_(&model), folder_(std::move(folder)), functions_(model), modules_(facts_.modules) {}
+
+  Graph convert() {
+    Scope scope{.opsets = &model_->opset_import(), .main = true};
+    static_cast<Body&>(graph_) = convert_graph(model_->graph(), scope);
+    if (graph_.outputs.empty()) throw Error("the graph has no outputs", "export the model again");
+    identify_exporter();
+    if (facts_.exporter == Exporter::Dynamo) place_rebuilt_nodes();
+    if (has_foreign_ops_) record_stored_types(scope);
+    graph_.file = std::make_shared<const FileFacts>(std::move(facts_));
+    return std::move(graph_);
+  }
+
+ private:
+  TensorId define(Scope& scope, const std::string& name) {
+    Tensor tensor;
+    tensor.name = scope.prefix + name;
+    const TensorId id = graph_.add(std::move(tensor));
+    if (!scope.names.emplace(name, id).second) {
+      throw Error(fmt::format("tensor `{}` is defined twice", name), "export the model again");
+    }
+    return id;
+  }
+
+  void store(TensorId id, TensorType type, Origin origin) {
+    static_cast<TensorType&>(graph_[id]) = std::move(type);
+    graph_[id].origin = origin;
+    graph_[id].role = Role::Weight;
+  }
+
+  static TensorId look_up(const Scope& scope, const std::string& name) {
+    if (name.empty()) return TensorId::None;
+    for (const Scope* level = &scope; level != nullptr; level = level->outer) {
+      if (const auto found = level->names.find(name); found != level->names.end()) return found->second;
+    }
+    throw Error(fmt::format("tensor `{}` is read but nothing produces it", name), "export the model again");
+  }
+
+  Body convert_graph(const onnx::GraphProto& proto, Scope& scope) {
+    Body body;
+    for (const auto& initializer : proto.initializer()) {
+      const TensorId id = define(scope, initializer.name());
+      store(id, read_tensor(initializer, folder_), Origin::Initializer);
+      if (!graph_[id].values && graph_[id].count() <= limits::kFoldedElements && initializer.external_data_size() > 0) {
+        facts_.missing_data[id] = external_location(initializer);
+      }
+    }
+    for (const auto& sparse : proto.sparse_initializer()) {
+      store(define(scope, sparse.values().name()), read_sparse_tensor(sparse), Origin::Initializer);
+    }
+    for (const auto& input : proto.input()) {
+      // Old files list their weights as inputs too.
+      const auto known = scope.names.find(input.name());
+      if (known != scope.names.end() && graph_[known->second].stored()) continue;
+      const TensorId id = define(scope, input.name());
+      body.inputs.push_back(id);
+      if (scope.main) {
+        graph_[id].origin = Origin::Input;
+        graph_[id].listed = true;
+        facts_.declared[id] = read_type(input.type());
+      }
+    }
+    convert_nodes(proto.node(), scope, body.nodes);
+    sort_nodes(body.nodes);
+    for (const auto& output : proto.output()) {
+      if (output.name().empty()) throw Error("a graph output has no name", "export the model again");
+      body.outputs.push_back(look_up(scope, output.name()));
+    }
+    return body;
+  }
+
+  void convert_nodes(const Repeated<onnx::NodeProto>& protos, Scope& scope, std::vector<Node>& nodes) {
+    // Outputs are defined first, because a file may store a reader before its producer.
+    for (const auto& proto : protos) {
+      for (const std::string& name : proto.output()) {
+        if (!name.empty()) graph_[define(scope, name)].listed = scope.main;
+      }
+    }
+    for (const auto& proto : protos) {
+      if (++converted_ > limits::kNodes)
+        throw Error(fmt::format("the model is over the limit of {} nodes", limits::kNodes));
+      Node node = wire_node(proto, scope);
+      if (const onnx::FunctionProto* function = functions_.called_by(proto)) {
+        inline_call(node, proto, *function, scope, nodes);
+        continue;
+      }
+      read_attributes(proto, scope, node);
+      if (node.op == "Constant" && node.outputs.size() == 1 && node.outputs[0] != TensorId::None) {
+        store(node.outputs[0], constant_value(node), Origin::ConstantNode);
+      } else {
+        nodes.push_back(std::move(node));
+      }
+    }
+  }
+
+  Node wire_node(const onnx::NodeProto& proto, const Scope& scope) {
+    const std::string_view domain = plain_domain(proto.domain());
+    Node node{.op = domain.empty() ? proto.op_type() : fmt::format("{}.{}", domain, proto.op_type()),
+              .name = scope.prefix + (proto.name().empty() && proto.output_size() > 0 ? proto.output(0) : proto.name()),
+              .source_op = source_op(proto),
+              .opset = opset_of(domain, scope)};
+    has_foreign_ops_ = has_foreign_ops_ || !domain.empty();
+    const std::string_view scopes = metadata(proto, "pkg.torch.onnx.name_scopes");
+    has_name_scopes_ = has_name_scopes_ || !scopes.empty();
+    node.module = scopes.empty() ? modules_.from_node_name(proto.name()) : modules_.from_name_scopes(scopes);
+    if (node.module == ModuleId::Root) node.module = scope.module;
+    for (const std::string& name : proto.input()) node.inputs.push_back(look_up(scope, name));
+    for (const std::string& name : proto.output()) node.outputs.push_back(look_up(scope, name));
+    return node;
+  }
+
+  int opset_of(std::string_view domain, const Scope& scope) {
+    for (const auto* opsets : {scope.opsets, &model_->opset_import()}) {
+      for (const auto& opset : *opsets) {
+        if (plain_domain(opset.domain()) != domain) continue;
+        if (domain.empty() && opset.version() > kNewestOpset) {
+          graph_.assume(fmt::format("opset {} is newer than this tool; analyzed with the rules of opset {}",
+                                    opset.version(), kNewestOpset));
+        }
+        return static_cast<int>(std::clamp<std::int64_t>(opset.version(), 1, kNewestOpset));
+      }
+    }
+    // Opsets came with IR version 3, so a later file without any was cut short: they are its last field.
+    if (model_->opset_import().empty() && model_->ir_version() >= 3) {
+      throw Error("the model names no opset, so the file is probably truncated", "download or export it again");
+    }
+    return 1;
+  }
+
+  // Inside a function, an attribute may stand for one of the call's, which the call may have left out.
+  static const onnx::AttributeProto* resolve(const onnx::AttributeProto& attribute, const Scope& scope) {
+    if (attribute.ref_attr_name().empty()) return &attribute;
+    const auto found = scope.arguments.find(attribute.ref_attr_name());
+    return found != scope.arguments.end() ? found->second : nullptr;
+  }
+
+  void read_attributes(const onnx::NodeProto& proto, const Scope& scope, Node& node) {
+    Attributes::Entries entries;
+    for (const auto& written : proto.attribute()) {
+      const onnx::AttributeProto* attribute = resolve(written, scope);
+      if (attribute == nullptr) continue;
+      if (attribute->has_g()) {
+        add_body(written.name(), attribute->g(), scope, node);
+      } else if (auto value = read_attribute(*attribute, folder_)) {
+        entries.emplace_back(written.name(), std::move(*value));
+      }
+    }
+    if (!entries.empty()) node.attributes = Attributes(std::move(entries));
+  }
+
+  void add_body(const std::string& name, const onnx::GraphProto& proto, const Scope& outer, Node& node) {
+    if (outer.depth >= limits::kNesting) {
+      throw Error(fmt::format("graphs are nested more than {} deep", limits::kNesting), "flatten the control flow");
+    }
+    Scope scope{.outer = &outer,
+                .opsets = outer.opsets,
+                .prefix = outer.prefix,
+                .module = node.module,
+                .depth = outer.depth + 1,
+                .arguments = outer.arguments};
+    const std::size_t first_own = graph_.tensors.size();
+    Body body = convert_graph(proto, scope);
+    body.attribute = name;
+    const auto capture = [&](TensorId id) {
+      if (index_of(id) < first_own || graph_[id].stored()) node.held.push_back(id);
+    };
+    for (const Node& inner : body.nodes) inner.for_each_read(capture);
+    std::ranges::for_each(body.outputs, capture);
+    std::ranges::sort(node.held);
+    node.held.erase(std::ranges::unique(node.held).begin(), node.held.end());
+    node.bodies.push_back(std::move(body));
+  }
+
+  void inline_call(const Node& call, const onnx::NodeProto& proto, const onnx::FunctionProto& function,
+                   const Scope& caller, std::vector<Node>& nodes) {
+    Scope scope{
+        .opsets = &function.opset_import(), .prefix = call.name + "/", .module = call.module, .depth = caller.depth};
+    for (const auto& fallback : function.attribute_proto()) scope.arguments[fallback.name()] = &fallback;
+    for (const auto& written : proto.attribute()) {
+      if (const auto* attribute = resolve(written, caller)) scope.arguments[written.name()] = attribute;
+    }
+    for (int slot = 0; slot < function.input_size(); ++slot) scope.names[function.input(slot)] = call.input(slot);
+    convert_nodes(function.node(), scope, nodes);
+    for (int slot = 0; slot < std::ssize(call.outputs); ++slot) {
+      if (call.outputs[slot] == TensorId::None) continue;
+      if (slot >= function.output_size())
+        throw Error(fmt::format("{} has more outputs than its function", describe(call)));
+      // "Alias" renames a result without copying it, whatever the rules of reuse.
+      nodes.push_back({.op = "Alias",
+                       .name = call.name,
+                       .module = call.module,
+                       .inputs = {look_up(scope, function.output(slot))},
+                       .outputs = {call.outputs[slot]}});
+    }
+  }
+
+  void identify_exporter() {
+    const std::string producer = lowercase(model_->producer_name());
+    if (has_name_scopes_) {
+      facts_.exporter = Exporter::Dynamo;
+    } else if (producer == "pytorch") {
+      facts_.exporter = Exporter::TorchScript;
+    } else if (contains_any(producer, {"tf2onnx", "keras"})) {
+      facts_.exporter = Exporter::TensorFlow;
+    }
+  }
+
+  // Nodes that Dynamo's optimizer made have no metadata. They belong where their weight or their neighbours do.
+  void place_rebuilt_nodes() {
+    std::vector<Node>& nodes = graph_.nodes;
+    const auto rebuilt = [](const Node& node) { return node.source_op.empty() && node.module == ModuleId::Root; };
+    for (Node& node : nodes) {
+      if (rebuilt(node) && node.input(1) != TensorId::None && graph_[node.inputs[1]].origin == Origin::Initializer) {
+        node.module = modules_.from_weight_name(graph_[node.inputs[1]].name);
+      }
+    }
+    for (auto run = nodes.begin(); (run = std::find_if(run, nodes.end(), rebuilt)) != nodes.end();) {
+      const auto after = std::find_if_not(run, nodes.end(), rebuilt);
+      const bool enclosed = run != nodes.begin() && after != nodes.end();
+      const ModuleId module =
+          enclosed ? common_module(facts_.modules, std::prev(run)->module, after->module) : ModuleId::Root;
+      for (; run != after; ++run) run->module = module;
+    }
+  }
+
+  // Stored shapes are of use only for operators that have no rule.
+  void record_stored_types(const Scope& scope) {
+    for (const auto* infos : {&model_->graph().output(), &model_->graph().value_info()}) {
+      for (const auto& info : *infos) {
+        const auto found = scope.names.find(info.name());
+        if (found != scope.names.end()) facts_.declared.try_emplace(found->second, read_type(info.type()));
+      }
+    }
+  }
+
+  const onnx::ModelProto* model_;
+  std::filesystem::path folder_;
+  Functions functions_;
+  FileFacts facts_;
+  ModuleTree modules_;
+  Graph graph_;
+  std::size_t converted_ = 0;
+  bool has_name_scopes_ = false;
+  bool has_foreign_ops_ = false;
+};
+
+}  // namespace
+
+Graph parse_model(const std::string& serialized, const std::filesystem::path& folder) {
+  google::protobuf::Arena arena;
+  auto* model = google::protobuf::Arena::Create<onnx::ModelProto>(&arena);
+  if (!model->ParseFromString(serialized) || !model->has_graph()) {
+    throw Error("the file is damaged or not an ONNX model", "download or export it again");
+  }
+  return Converter(*model, folder).convert();
+}
+
+Graph load_model(const std::filesystem::path& path) {
+  return parse_model(read_without_weights(path), std::filesystem::absolute(path).parent_path());
+}
+
+}  // namespace onnx_mem
