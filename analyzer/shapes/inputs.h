@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "analyzer/ir/graph.h"
+#include "analyzer/shapes/request.h"
+
+namespace onnx_mem {
+
+struct InputAxis {
+  std::size_t input = 0;
+  std::size_t axis = 0;
+};
+
+// The graph's inputs at the requested size.
+struct BoundInputs {
+  std::vector<TensorType> types;
+  std::vector<InputAxis> batch_axes;
+  std::optional<InputAxis> height;  // of the first image; its width is the next axis
+  Strings notes;
+
+  [[nodiscard]] std::int64_t extent(InputAxis at) const { return types[at.input].shape[at.axis]; }
+  [[nodiscard]] std::optional<std::int64_t> batch() const;
+  [[nodiscard]] std::optional<Resolution> resolution() const;
+};
+
+BoundInputs bind_inputs(const Graph& model, const SizeRequest& request);
+
+// The same inputs, with every dimension that the file fixes put back to the file's value.
+BoundInputs at_exported_size(const Graph& model, BoundInputs inputs);
+
+}  // namespace onnx_mem

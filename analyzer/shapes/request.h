@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "analyzer/ir/tensor.h"
+
+namespace onnx_mem {
+
+struct NamedShape {
+  std::string name;  // empty: the first input
+  Shape shape;
+  DType dtype = DType::Undefined;
+};
+
+struct Resolution {
+  std::int64_t height = 0;
+  std::int64_t width = 0;
+};
+
+// The size to analyze a model at, and what the user knows that the file does not say.
+struct SizeRequest {
+  std::vector<NamedShape> inputs;  // a sequence is named once for each element
+  std::map<std::string, std::int64_t> dims;
+  std::optional<std::int64_t> batch;
+  std::optional<Resolution> resolution;
+  std::map<std::string, Values> values;
+  std::map<std::string, std::int64_t> bounds;  // by node, output or operator name
+  std::vector<NamedShape> output_shapes;       // of nodes that no rule can size
+  bool strict = false;
+};
+
+}  // namespace onnx_mem

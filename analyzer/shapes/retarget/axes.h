@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "analyzer/ir/graph.h"
+
+namespace onnx_mem {
+
+// A size in the export, and what it is now.
+struct Change {
+  std::int64_t from = 1;
+  std::int64_t to = 1;
+  bool batch = false;
+
+  [[nodiscard]] bool varies() const { return from != to; }
+  [[nodiscard]] std::pair<std::int64_t, std::int64_t> sizes() const { return {from, to}; }
+};
+
+// An axis whose size differs from the export's.
+struct Axis {
+  std::vector<Change> factors;  // what was merged into it, major first: batch x height x width
+  std::vector<Change> cuts;     // where the parts that were concatenated into it meet
+
+  [[nodiscard]] bool is_batch() const { return factors.size() == 1 && factors.front().batch; }
+};
+using SharedAxis = std::shared_ptr<const Axis>;
+
+// The model at both sizes, side by side, and what is known of every axis that differs.
+class AxisTracker {
+ public:
+  AxisTracker(const Graph& exported, const Graph& graph) : exported_(&exported), graph_(&graph) {}
+
+  [[nodiscard]] const Shape& old_input(int step, std::size_t slot) const {
+    return (*exported_)[exported_->nodes[step].inputs[slot]].shape;
+  }
+  [[nodiscard]] const Shape& old_output(int step) const {
+    return (*exported_)[exported_->nodes[step].outputs[0]].shape;
+  }
+  [[nodiscard]] const Axis* axis(TensorId id, std::size_t index) const;  // null: unchanged
+  // The factors of an input's axis; an unchanged axis is one factor.
+  [[nodiscard]] std::vector<Change> factors(int step, std::size_t slot, std::size_t index) const;
+  // What the latest axis of this exported size became. Batch axes are left out: too many things are 1.
+  [[nodiscard]] std::optional<std::int64_t> became(std::int64_t from) const;
+  // The same for a pair of neighbouring axes, such as the height and width of a feature map.
+  [[nodiscard]] std::optional<Shape> became(std::int64_t height, std::int64_t width) const;
+
+  void start(TensorId input, std::optional<std::size_t> batch_axis);
+  // Follows the axes through a node that has just been sized. A reshape passes the factors of its result.
+  void follow(int step, const std::vector<std::vector<Change>>& reshaped);
+
+ private:
+  [[nodiscard]] SharedAxis inherited(int step, std::size_t from_end, Change change) const;
+  [[nodiscard]] SharedAxis concatenated(int step, std::size_t index, SharedAxis whole) const;
+  void record(TensorId id, std::vector<SharedAxis> axes);
+
+  const Graph* exported_;
+  const Graph* graph_;
+  std::map<TensorId, std::vector<SharedAxis>> axes_;
+  std::map<std::pair<std::int64_t, std::int64_t>, SharedAxis> by_sizes_;
+  std::map<std::int64_t, std::int64_t> by_old_size_;
+  std::map<std::pair<std::int64_t, std::int64_t>, Shape> planes_;
+};
+
+}  // namespace onnx_mem

@@ -1,0 +1,182 @@
+#include "analyzer/shapes/shaper.h"
+
+#include <algorithm>
+#include <set>
+
+#include "analyzer/ir/text.h"
+#include "analyzer/shapes/evaluator.h"
+#include "analyzer/shapes/flatten.h"
+#include "analyzer/shapes/retarget/retarget.h"
+
+namespace onnx_mem {
+namespace {
+
+// Nodes that the search for a size that works may evaluate in each direction.
+constexpr std::size_t kSearchWork = 60'000;
+
+bool same_shapes(const BoundInputs& a, const BoundInputs& b) {
+  return std::ranges::equal(a.types, b.types, {}, &TensorType::shape, &TensorType::shape);
+}
+
+bool batch_is_free(const Graph& model, const BoundInputs& inputs) {
+  const InputAxis at = inputs.batch_axes.front();
+  const auto& dims = model.file->declared.at(model.inputs[at.input]).dims;
+  return !dims || !(*dims)[at.axis].extent;
+}
+
+// A name that matches nothing is a typing error, and would otherwise be ignored in silence.
+void check_names(const Graph& model, const SizeRequest& request) {
+  if (request.bounds.empty() && request.output_shapes.empty()) return;
+  std::set<std::string> tensors;
+  for (const Tensor& tensor : model.tensors) {
+    if (tensor.origin == Origin::Computed) tensors.insert(tensor.name);
+  }
+  std::set<std::string> names = tensors;
+  for (std::vector<const Body*> pending{&model}; !pending.empty();) {
+    const Body* body = pending.back();
+    pending.pop_back();
+    for (const Node& node : body->nodes) {
+      names.insert({node.name, node.op});
+      for (const Body& inner : node.bodies) pending.push_back(&inner);
+    }
+  }
+  const auto require = [](const std::string& name, const std::set<std::string>& known, std::string_view flag,
+                          std::string_view wanted) {
+    if (known.contains(name)) return;
+    throw Error(fmt::format("{} names `{}`, which the model does not have", flag, name),
+                fmt::format("{}name {}", suggestion(name, {known.begin(), known.end()}), wanted));
+  };
+  for (const auto& [name, bound] : request.bounds) require(name, names, "--bound", "a node, its output or an operator");
+  for (const NamedShape& given : request.output_shapes) require(given.name, tensors, "--shape", "a node's output");
+}
+
+// A constant Reshape target can move pixels into the batch axis and still run.
+void note_changed_batch(Graph& graph, const BoundInputs& inputs) {
+  const Tensor& output = graph[graph.outputs.front()];
+  if (!inputs.batch() || output.shape.empty() || output.shape.front() == inputs.batch()) return;
+  graph.assume(fmt::format("the batch is {}, but output `{}` is {}: a constant may hold the export's size",
+                           inputs.batch().value_or(0), output.name, output.shape));
+}
+
+}  // namespace
+
+Graph Shaper::with_inputs(const BoundInputs& inputs) const {
+  Graph graph = *model_;
+  for (std::size_t input = 0; input < graph.inputs.size(); ++input)
+    static_cast<TensorType&>(graph[graph.inputs[input]]) = inputs.types[input];
+  for (const std::string& note : inputs.notes) graph.assume(note);
+  return graph;
+}
+
+Graph Shaper::as_written(const BoundInputs& inputs, const SizeRequest& request) const {
+  Graph graph = with_inputs(inputs);
+  Evaluator evaluator(graph, request);
+  for (Node& node : graph.nodes) evaluator.evaluate(node);
+  return graph;
+}
+
+// The model at the size that it was exported at, or nothing if it does not run there.
+const Graph* Shaper::exported_at(const BoundInputs& inputs, const SizeRequest& request) {
+  const auto shape_of = [&](TensorId id) { return exported_.has_value() ? (*exported_)[id].shape : Shape(); };
+  if (!exported_ || !std::ranges::equal(model_->inputs, inputs.types, {}, shape_of, &TensorType::shape)) {
+    try {
+      exported_ = as_written(inputs, request);
+    } catch (const Error&) {
+      return nullptr;
+    }
+  }
+  return &*exported_;
+}
+
+Graph Shaper::sized(const BoundInputs& inputs, const SizeRequest& request) {
+  BoundInputs original = at_exported_size(*model_, inputs);
+  const bool resized = !same_shapes(original, inputs);
+  if (request.strict) {
+    Graph graph = as_written(inputs, request);
+    if (resized) note_changed_batch(graph, inputs);
+    return graph;
+  }
+  // A file may call its batch free and still hold a 1 in its constants. So a free batch is compared with 1, too.
+  const Graph* exported = nullptr;
+  if (inputs.batch() > 1 && batch_is_free(*model_, inputs)) {
+    BoundInputs single = original;
+    for (const InputAxis at : single.batch_axes) single.types[at.input].shape[at.axis] = 1;
+    if (std::ranges::none_of(single.batch_axes, [&](InputAxis at) { return single.types[at.input].values != nullptr; }))
+      exported = exported_at(single, request);
+  }
+  if (exported == nullptr && resized) exported = exported_at(original, request);
+  if (exported == nullptr) return as_written(inputs, request);
+  if (!resized) {
+    // Where the file runs as it is and its outputs follow the batch, it is what it claims to be.
+    try {
+      Graph graph = as_written(inputs, request);
+      if (batch_reaches_outputs(*exported, graph)) return graph;
+    } catch (const SizeError&) {  // NOLINT(bugprone-empty-catch): retargeting answers instead
+    }
+  }
+  Graph graph = with_inputs(inputs);
+  retarget(*exported, graph, inputs, request);
+  return graph;
+}
+
+Graph Shaper::at(const SizeRequest& request) {
+  check_names(*model_, request);
+  Graph graph = sized(bind_inputs(*model_, request), request);
+  flatten(graph);
+  return graph;
+}
+
+bool Shaper::works(const SizeRequest& request) {
+  try {
+    sized(bind_inputs(*model_, request), request);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::string Shaper::sizes_that_work(const SizeRequest& request) {
+  const BoundInputs inputs = bind_inputs(*model_, request);
+  const BoundInputs original = at_exported_size(*model_, inputs);
+  if (request.strict) {
+    SizeRequest lenient = request;
+    lenient.strict = false;
+    if (works(lenient)) return "leave out --strict, and the constants are retargeted to this size";
+  }
+  SizeRequest other = request;
+  if (inputs.batch() > 1) {
+    other.batch = original.batch() == inputs.batch() ? 1 : original.batch();
+    if (works(other)) return fmt::format("the model works with --batch {}", other.batch.value_or(1));
+    other.batch = request.batch;
+  }
+  Strings found;
+  const auto asked = inputs.resolution();
+  for (const std::int64_t direction : {-1, 1}) {
+    // Architectures want multiples of something, so each stride is tried from the finest up.
+    std::size_t work = 0;
+    for (const std::int64_t stride : {2, 4, 7, 8, 14, 16, 32, 64, 128, 224, 256}) {
+      if (!asked || (work += model_->nodes.size()) > kSearchWork) break;
+      const auto moved = [&](std::int64_t side) {
+        return direction > 0 ? round_up(side, stride) : side / stride * stride;
+      };
+      other.resolution = {moved(asked->height), moved(asked->width)};
+      if (other.resolution->height == 0 || other.resolution->width == 0 || !works(other)) continue;
+      found.push_back(fmt::format("--resolution {}x{}", other.resolution->height, other.resolution->width));
+      break;
+    }
+  }
+  if (!found.empty()) return fmt::format("the nearest sizes found to work: {}", listing(found));
+  if (same_shapes(original, inputs)) return "check the input's size against the model's";
+  return fmt::format("the model was exported at {}; analyze that size, or export it again at this one",
+                     original.types.front().shape);
+}
+
+Graph Shaper::at_or_explain(const SizeRequest& request) {
+  try {
+    return at(request);
+  } catch (const SizeError& error) {
+    throw SizeError(error.what(), sizes_that_work(request));
+  }
+}
+
+}  // namespace onnx_mem
