@@ -1,0 +1,171 @@
+#include "analyzer/memory/arena.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <random>
+#include <set>
+
+namespace onnx_mem {
+namespace {
+
+// Past this many pairs of buffers alive together, only the packing in order of time is tried.
+constexpr std::size_t kMostOverlaps = 2'000'000;
+
+// Best fit in order of time, in O(n log n).
+Arena pack_by_time(std::span<const Buffer> buffers, const std::vector<Event>& events) {
+  Arena arena{.offsets = std::vector<Bytes>(buffers.size())};
+  std::map<Bytes, Bytes> gaps{{0, INT64_MAX}};  // offset to size
+  std::set<std::pair<Bytes, Bytes>> by_size{{INT64_MAX, 0}};
+  const auto add = [&](Bytes offset, Bytes size) {
+    gaps[offset] = size;
+    by_size.insert({size, offset});
+  };
+  const auto take = [&](std::map<Bytes, Bytes>::iterator gap) {
+    const Bytes size = gap->second;
+    by_size.erase({size, gap->first});
+    gaps.erase(gap);
+    return size;
+  };
+  Bytes live = 0;
+  for (const Event event : events) {
+    Bytes size = buffers[event.buffer].bytes;
+    Bytes offset = arena.offsets[event.buffer];
+    if (size == 0) continue;
+    live += event.allocates ? size : -size;
+    if (event.allocates) {
+      offset = arena.offsets[event.buffer] = by_size.lower_bound({size, 0})->second;
+      if (const Bytes rest = take(gaps.find(offset)) - size; rest > 0) add(offset + size, rest);
+      arena.size = std::max(arena.size, offset + size);
+      arena.lower_bound = std::max(arena.lower_bound, live);
+      continue;
+    }
+    if (const auto after = gaps.find(offset + size); after != gaps.end()) size += take(after);
+    if (auto before = gaps.lower_bound(offset);
+        before != gaps.begin() && (--before)->first + before->second == offset) {
+      offset = before->first;
+      size += take(before);
+    }
+    add(offset, size);
+  }
+  return arena;
+}
+
+// Places buffers in a given order, each in the lowest gap that the ones before it leave.
+class Placer {
+ public:
+  Placer(std::span<const Buffer> buffers, const std::vector<Event>& events)
+      : buffers_(buffers), overlaps_(buffers.size()) {
+    std::set<int> live;
+    std::size_t pairs = 0;
+    for (const Event event : events) {
+      if (buffers[event.buffer].bytes == 0) continue;
+      if (!event.allocates) {
+        live.erase(event.buffer);
+        continue;
+      }
+      if ((pairs += live.size()) > kMostOverlaps) {
+        members_.clear();
+        return;
+      }
+      for (const int other : live) overlaps_[other].push_back(event.buffer);
+      overlaps_[event.buffer].assign(live.begin(), live.end());
+      live.insert(event.buffer);
+      members_.push_back(event.buffer);
+    }
+  }
+
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
+  [[nodiscard]] std::int64_t work() const { return work_; }
+
+  Bytes place(const std::vector<int>& order, std::vector<Bytes>& offsets) {
+    for (const int index : order) offsets[index] = -1;
+    Bytes size = 0;
+    for (const int index : order) {
+      taken_.clear();
+      for (const int other : overlaps_[index]) {
+        if (offsets[other] >= 0) taken_.emplace_back(offsets[other], offsets[other] + buffers_[other].bytes);
+      }
+      std::ranges::sort(taken_);
+      Bytes offset = 0;
+      for (const auto& [begin, end] : taken_) {
+        if (begin - offset >= buffers_[index].bytes) break;
+        offset = std::max(offset, end);
+      }
+      offsets[index] = offset;
+      size = std::max(size, offset + buffers_[index].bytes);
+      work_ += std::ssize(overlaps_[index]) + 1;
+    }
+    return size;
+  }
+
+ private:
+  std::span<const Buffer> buffers_;
+  std::vector<std::vector<int>> overlaps_;
+  std::vector<int> members_;
+  std::vector<std::pair<Bytes, Bytes>> taken_;
+  std::int64_t work_ = 0;
+};
+
+// Hill climbing on the order: a buffer that ends above the lower bound is moved earlier.
+void search(Placer& placer, std::span<const Buffer> buffers, std::vector<int> order, std::int64_t work, Arena& best) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): results must repeat
+  std::vector<Bytes> offsets(buffers.size());
+  std::vector<std::size_t> culprits;
+  double least_excess = HUGE_VAL;
+  for (std::vector<int> tried = order; placer.work() < work && ratio(best.size, best.lower_bound) > 1.001;) {
+    const Bytes size = placer.place(tried, offsets);
+    if (size < best.size) best = {offsets, size, best.lower_bound};
+    std::vector<std::size_t> above;
+    double excess = 0;
+    for (std::size_t rank = 0; rank < tried.size(); ++rank) {
+      const auto over = static_cast<double>(offsets[tried[rank]] + buffers[tried[rank]].bytes - best.lower_bound);
+      if (over > 0) above.push_back(rank);
+      if (over > 0) excess += over * over * over;
+    }
+    if (excess <= least_excess) {
+      least_excess = excess;
+      order = tried;
+      culprits = above;
+    }
+    tried = order;
+    const std::size_t from =
+        random() % 3 == 0 || culprits.empty() ? random() % tried.size() : culprits[random() % culprits.size()];
+    const auto moved = tried.begin() + static_cast<std::ptrdiff_t>(from);
+    std::rotate(tried.begin() + static_cast<std::ptrdiff_t>(random() % (from + 1)), moved, moved + 1);
+  }
+}
+
+}  // namespace
+
+Arena pack(std::span<const Buffer> buffers, std::int64_t search_work) {
+  const std::vector<Event> events = events_of(buffers);
+  Arena best = pack_by_time(buffers, events);
+  if (best.size == best.lower_bound) return best;
+  Placer placer(buffers, events);
+  if (placer.members().empty()) return best;
+
+  std::vector<int> best_order;
+  Bytes best_greedy = INT64_MAX;
+  std::vector<Bytes> offsets(buffers.size());
+  // Largest first, largest area first, longest-lived first.
+  for (const auto& [size_power, life_power] : {std::pair{1, 0}, {1, 1}, {0, 1}}) {
+    std::vector<double> weights;
+    for (const Buffer& buffer : buffers) {
+      weights.push_back((size_power != 0 ? static_cast<double>(buffer.bytes) : 1) *
+                        (life_power != 0 ? buffer.end - buffer.begin : 1));
+    }
+    std::vector<int> order = placer.members();
+    std::ranges::stable_sort(order, std::greater(), [&](int index) { return weights[index]; });
+    const Bytes size = placer.place(order, offsets);
+    if (size < best.size) best = {offsets, size, best.lower_bound};
+    if (size == best.lower_bound) return best;
+    if (size < best_greedy) best_order = order;
+    best_greedy = std::min(best_greedy, size);
+  }
+  search(placer, buffers, best_order, search_work, best);
+  return best;
+}
+
+}  // namespace onnx_mem

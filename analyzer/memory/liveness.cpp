@@ -1,0 +1,91 @@
+#include "analyzer/memory/liveness.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "analyzer/ir/error.h"
+#include "analyzer/ir/limits.h"
+
+namespace onnx_mem {
+namespace {
+
+int step_count(std::span<const Buffer> buffers) {
+  int steps = 1;
+  for (const Buffer& buffer : buffers) steps = std::max(steps, buffer.end);
+  return steps;
+}
+
+}  // namespace
+
+Buffers find_buffers(const Graph& graph) {
+  const int steps = std::max(static_cast<int>(graph.nodes.size()), 1);
+  Buffers buffers;
+  std::vector<int> buffer_of(graph.tensors.size(), -1);
+  const auto touch = [&](TensorId id, int step, bool writes) {
+    int& index = buffer_of[index_of(id)];
+    if (index < 0) {
+      const TensorId owner = graph.storage_of(id);
+      int& owned = buffer_of[index_of(owner)];
+      if (owned < 0) {
+        owned = static_cast<int>(buffers.size());
+        const bool resident = !writes || owner != id;
+        buffers.push_back(
+            {owner, resident ? 0 : step, resident ? steps : step, graph[owner].bytes(), graph[owner].role, resident});
+      }
+      index = owned;
+    }
+    buffers[index].end = std::max(buffers[index].end, step + 1);
+  };
+  for (const TensorId id : graph.inputs) touch(id, 0, true);
+  for (int step = 0; step < std::ssize(graph.nodes); ++step) {
+    graph.nodes[step].for_each_read([&](TensorId id) { touch(id, step, false); });
+    graph.nodes[step].for_each_output([&](TensorId id) { touch(id, step, true); });
+  }
+  for (const TensorId id : graph.outputs) touch(id, steps - 1, false);
+  return buffers;
+}
+
+Timeline timeline_of(std::span<const Buffer> buffers) {
+  Timeline timeline;
+  timeline.by_role.resize(static_cast<std::size_t>(step_count(buffers)) + 1);
+  Bytes everything = 0;
+  for (const Buffer& buffer : buffers) {
+    // Checked once here, so that no later sum over buffers can overflow.
+    everything = checked_add(everything, buffer.bytes);
+    if (everything > limits::kTotalBytes)
+      throw Error("the tensors are over the limit of 1 EiB in all", "check the input size");
+    timeline.by_role[buffer.begin][static_cast<std::size_t>(buffer.role)] += buffer.bytes;
+    timeline.by_role[buffer.end][static_cast<std::size_t>(buffer.role)] -= buffer.bytes;
+  }
+  timeline.by_role.pop_back();
+  BytesByRole live{};
+  for (BytesByRole& step : timeline.by_role) {
+    std::ranges::transform(live, step, live.begin(), std::plus());
+    step = live;
+    timeline.total.push_back(std::reduce(live.begin(), live.end()));
+    timeline.activation_peak = std::max(timeline.activation_peak, bytes_of(live, Role::Activation));
+  }
+  timeline.peak_step = static_cast<int>(std::ranges::max_element(timeline.total) - timeline.total.begin());
+  return timeline;
+}
+
+Bytes peak_of(const Graph& graph) { return timeline_of(find_buffers(graph)).peak(); }
+
+std::vector<Event> events_of(std::span<const Buffer> buffers) {
+  // A counting sort by time: the frees at a step's start come before its allocations.
+  std::vector<std::size_t> next((2 * static_cast<std::size_t>(step_count(buffers))) + 3);
+  const auto for_each_event = [&](auto visit) {
+    for (int index = 0; index < std::ssize(buffers); ++index) {
+      if (buffers[index].resident) continue;
+      visit((2 * buffers[index].begin) + 1, Event{index, true});
+      visit(2 * buffers[index].end, Event{index, false});
+    }
+  };
+  for_each_event([&](int time, Event) { ++next[time + 1]; });
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::vector<Event> events(next.back());
+  for_each_event([&](int time, Event event) { events[next[time]++] = event; });
+  return events;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,83 @@
+#include "analyzer/memory/reuse.h"
+
+#include <algorithm>
+#include <map>
+
+#include "analyzer/ir/operators.h"
+
+namespace onnx_mem {
+
+bool is_view(const Node& node) {
+  return is_reshaping(node.op) && node.outputs.size() == 1 && node.outputs[0] != TensorId::None;
+}
+
+Graph fold_constants(Graph graph) {
+  std::map<TensorId, TensorIds> scales_of;  // of dequantized weights
+  for (Node& node : graph.nodes) {
+    bool constant = true;
+    node.for_each_output([&](TensorId id) { constant = constant && graph[id].role == Role::Weight; });
+    TensorIds scales;
+    node.for_each_read([&](TensorId id) {
+      if (const auto found = scales_of.find(id); found != scales_of.end())
+        scales.insert(scales.end(), found->second.begin(), found->second.end());
+    });
+    if (!constant) {
+      node.held.insert(node.held.end(), scales.begin(), scales.end());
+      continue;
+    }
+    if (node.op.ends_with("DequantizeLinear")) node.for_each_read([&](TensorId id) { scales.push_back(id); });
+    const bool stays_quantized = !scales.empty() && (node.op.ends_with("DequantizeLinear") || node.op == "Transpose" ||
+                                                     node.op == "Cast" || is_view(node));
+    if ((stays_quantized || is_view(node)) && node.outputs[0] != TensorId::None) {
+      graph[node.outputs[0]].view_of = graph.storage_of(node.inputs[0]);
+      if (stays_quantized) scales_of[node.outputs[0]] = scales;
+    }
+    node.op.clear();
+  }
+  std::erase_if(graph.nodes, [](const Node& node) { return node.op.empty(); });
+  return graph;
+}
+
+TensorIds overwritable_inputs(const Graph& graph, const Node& node) {
+  TensorIds result;
+  const bool per_element = is_elementwise(node.op) || node.op == "BatchNormalization" || node.op == "Dropout";
+  if (!per_element || node.outputs.empty() || node.outputs[0] == TensorId::None) return result;
+  const Tensor& output = graph[node.outputs[0]];
+  for (const TensorId id : node.inputs) {
+    if (id != TensorId::None && graph[id].role != Role::Weight && graph[id].shape == output.shape &&
+        bits_of(graph[id].dtype) == bits_of(output.dtype)) {
+      result.push_back(id);
+    }
+  }
+  return result;
+}
+
+Graph share_buffers(Graph graph, bool (*may_overwrite)(std::string_view op)) {
+  for (const Node& node : graph.nodes) {
+    if (is_view(node) && graph[node.outputs[0]].bytes() <= graph[node.inputs[0]].bytes()) {
+      graph[node.outputs[0]].view_of = graph.storage_of(node.inputs[0]);
+    }
+  }
+  std::vector<int> last_read(graph.tensors.size(), -1);
+  for (int step = 0; step < std::ssize(graph.nodes); ++step) {
+    graph.nodes[step].for_each_read([&](TensorId id) { last_read[index_of(graph.storage_of(id))] = step; });
+  }
+  // The caller owns the inputs and reads the outputs.
+  for (const TensorIds* ids : {&graph.inputs, &graph.outputs}) {
+    for (const TensorId id : *ids) last_read[index_of(graph.storage_of(id))] = INT32_MAX;
+  }
+  for (int step = 0; step < std::ssize(graph.nodes); ++step) {
+    const Node& node = graph.nodes[step];
+    if (!may_overwrite(node.op)) continue;
+    for (const TensorId id : overwritable_inputs(graph, node)) {
+      const TensorId storage = graph.storage_of(id);
+      if (last_read[index_of(storage)] != step) continue;
+      graph[node.outputs[0]].view_of = storage;
+      last_read[index_of(storage)] = last_read[index_of(node.outputs[0])];
+      break;
+    }
+  }
+  return graph;
+}
+
+}  // namespace onnx_mem
