@@ -1,0 +1,183 @@
+#include "passes/remat/planner.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "analyzer/memory/cost.h"
+#include "passes/remat/effects.h"
+
+namespace onnx_mem {
+namespace {
+
+// Spans times the points kept for each frontier. Small problems keep every point, and are solved exactly.
+constexpr std::size_t kFrontierWork = 300'000;
+constexpr std::size_t kFewestPoints = 32;
+constexpr std::size_t kMostPoints = 2048;
+// Points of the curve that are built and measured in search of the lowest peak.
+constexpr std::size_t kLowestTried = 4;
+
+// One way to run the rest of the graph: the peak that it reaches if nothing before it saves memory, and its cost.
+struct Point {
+  Bytes need = 0;
+  double flops = 0;
+  int span = -1;  // the next span that it checkpoints
+  int rest = -1;  // the link of the spans after that
+};
+using Frontier = std::vector<Point>;  // by rising need, and so by falling cost
+
+// Dynamic programming from the end of the graph backwards. A span that saves s bytes lowers all that follows it by s:
+//   need(i) = max(peak of the span, need(after the span) - s)
+class Solver {
+ public:
+  Solver(const Effects& effects, const std::vector<Span>& spans)
+      : kept_(std::clamp(kFrontierWork / (spans.size() + 1), kFewestPoints, kMostPoints)) {
+    std::map<int, std::vector<int>> starting{{0, {}}};
+    for (int index = 0; index < std::ssize(spans); ++index) {
+      starting[spans[index].first].push_back(index);
+      starting[spans[index].last + 1];
+    }
+    // For each place, the frontier after a plain node and the one after a checkpoint.
+    std::map<int, std::array<Frontier, 2>> from;
+    int next = effects.forward_count();
+    from[next].fill({Point{}});
+    for (auto place = starting.rbegin(); place != starting.rend(); next = place++->first) {
+      if (place->first == next) continue;
+      std::array<Frontier, 2> here;
+      extend(here[0], from[next][0], {.peak = effects.plain_peak(place->first, next)}, -1);
+      here[1] = here[0];
+      for (const int index : place->second) {
+        Effect effect = effects.of(spans[index].first, spans[index].last);
+        for (Frontier& frontier : here) {
+          extend(frontier, from[spans[index].last + 1][1], effect, index);
+          effect.peak += effect.orphans;
+          effect.saving -= effect.orphans;
+        }
+      }
+      for (Frontier& frontier : here) settle(frontier);
+      from[place->first] = std::move(here);
+    }
+    extend(result_, from[0][0], {.peak = effects.optimizer_peak()}, -1);
+  }
+
+  [[nodiscard]] const Frontier& result() const { return result_; }
+
+  [[nodiscard]] std::vector<int> spans_of(const Point& point) const {
+    std::vector<int> spans;
+    for (int link = point.rest; link >= 0; link = links_[link].second) spans.push_back(links_[link].first);
+    return spans;
+  }
+
+ private:
+  // Merges into `frontier` the points of `rest` with one more piece in front.
+  static void extend(Frontier& frontier, const Frontier& rest, const Effect& effect, int span) {
+    const auto before = std::ssize(frontier);
+    for (std::size_t index = 0; index < rest.size(); ++index) {
+      if (index + 1 < rest.size() && rest[index + 1].need - effect.saving <= effect.peak) continue;
+      frontier.push_back({std::max(effect.peak, rest[index].need - effect.saving), rest[index].flops + effect.flops,
+                          span, rest[index].rest});
+    }
+    std::ranges::inplace_merge(frontier, frontier.begin() + before, {},
+                               [](const Point& point) { return std::pair(point.need, point.flops); });
+    double cheapest = HUGE_VAL;
+    std::erase_if(frontier, [&](const Point& point) {
+      return point.flops >= std::exchange(cheapest, std::min(cheapest, point.flops));
+    });
+  }
+
+  // Thins a frontier to points that are evenly spread in need, and records the choices of those that stay.
+  void settle(Frontier& frontier) {
+    if (frontier.size() > kept_) {
+      const Bytes gap = (frontier.back().need - frontier.front().need) / static_cast<Bytes>(kept_);
+      Frontier thinned{frontier.front()};
+      for (const Point& point : std::span(frontier).subspan(1)) {
+        if (point.need - thinned.back().need >= gap || &point == &frontier.back()) thinned.push_back(point);
+      }
+      frontier = std::move(thinned);
+    }
+    for (Point& point : frontier) {
+      if (point.span < 0) continue;
+      links_.emplace_back(std::exchange(point.span, -1), point.rest);
+      point.rest = static_cast<int>(links_.size()) - 1;
+    }
+  }
+
+  std::size_t kept_;
+  std::vector<std::pair<int, int>> links_;
+  Frontier result_;
+};
+
+}  // namespace
+
+Plan blocks_plan(const Graph& forward) {
+  Plan plan;
+  for (const Span& span : block_spans(forward)) plan.push_back(segment_of(forward, span));
+  return plan;
+}
+
+double recompute_fraction(const Graph& step) {
+  double again = 0;
+  for (const Node& node : step.nodes) again += node.phase == Phase::Recompute ? flops_of(step, node) : 0;
+  return again > 0 ? again / flops_of(step) : 0;
+}
+
+Planner::Planner(const Graph& forward, const StepOptions& options)
+    : forward_(&forward), options_(options), spans_(candidate_spans(forward)) {
+  const Graph step = add_backward(forward, {}, options);
+  const Effects effects(step);
+  const Solver solver(effects, spans_);
+  const double forward_flops = std::max(flops_of(forward), 1.0);
+  for (auto point = solver.result().rbegin(); point != solver.result().rend(); ++point) {
+    curve_.push_back({point->need, point->flops / forward_flops,
+                      std::min(point->flops, effects.least_flops(point->need)) / forward_flops});
+    choices_.push_back(solver.spans_of(*point));
+  }
+}
+
+MeasuredPlan Planner::measure(Plan plan) const {
+  const Graph step = add_backward(*forward_, plan, options_);
+  return {std::move(plan), peak_of(step), recompute_fraction(step)};
+}
+
+const MeasuredPlan& Planner::measured(std::size_t point) {
+  if (!measured_.contains(point)) {
+    Plan plan;
+    for (const int index : choices_[point]) plan.push_back(segment_of(*forward_, spans_[index]));
+    measured_[point] = measure(std::move(plan));
+  }
+  return measured_[point];
+}
+
+MeasuredPlan Planner::lowest() {
+  if (!blocks_) blocks_ = measure(blocks_plan(*forward_));
+  const MeasuredPlan* best = &measured(curve_.size() - 1);
+  const auto consider = [&](const MeasuredPlan& other) {
+    if (std::pair(other.peak, other.recompute_fraction) < std::pair(best->peak, best->recompute_fraction))
+      best = &other;
+  };
+  for (std::size_t back = 2;
+       back <= std::min(kLowestTried, curve_.size()) && best->peak > curve_[curve_.size() - back].peak; ++back)
+    consider(measured(curve_.size() - back));
+  const bool applicable = spans_.empty() || blocks_->plan.empty() ||
+                          blocks_->plan.front().modules.empty() == spans_.front().modules.empty();
+  if (applicable) consider(*blocks_);
+  return *best;
+}
+
+MeasuredPlan Planner::cheapest(Bytes budget) {
+  // The plans that pass both tests only grow in number with the budget, so more budget never costs more.
+  std::vector<MeasuredPlan> within;
+  for (std::size_t point = 0; point < curve_.size() && within.empty(); ++point) {
+    if (curve_[point].peak <= budget && measured(point).peak <= budget) within.push_back(measured(point));
+  }
+  if (!within.empty() && within.front().plan.empty()) return within.front();
+  // The curve may be thinned, or cautious about a skip connection, so these two are always weighed as well.
+  MeasuredPlan last_resort = lowest();
+  if (last_resort.peak > budget) return last_resort;
+  within.push_back(std::move(last_resort));
+  if (blocks_ && blocks_->peak <= budget && !blocks_->plan.empty() && !blocks_->plan.front().modules.empty())
+    within.push_back(*blocks_);
+  return std::ranges::min(within, {}, &MeasuredPlan::recompute_fraction);
+}
+
+}  // namespace onnx_mem

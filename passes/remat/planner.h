@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "passes/remat/candidates.h"
+
+namespace onnx_mem {
+
+struct MeasuredPlan {
+  Plan plan;
+  Bytes peak = 0;
+  double recompute_fraction = 0;  // recomputed FLOPs over one forward pass's
+};
+
+struct CurvePoint {
+  Bytes peak = 0;
+  double recompute_fraction = 0;
+  double lower_bound = 0;  // no scheme of any kind reaches this peak with less
+};
+
+Plan blocks_plan(const Graph& forward);
+double recompute_fraction(const Graph& step);
+
+// The trade-off between peak and recomputation, for an eager forward graph.
+class Planner {
+ public:
+  Planner(const Graph& forward, const StepOptions& options);
+
+  // The plan that recomputes least within the budget or, where none is within it, the one with the lowest peak.
+  // Every answer is measured on the rewritten graph.
+  MeasuredPlan cheapest(Bytes budget);
+  MeasuredPlan lowest();
+  [[nodiscard]] const std::vector<CurvePoint>& curve() const { return curve_; }  // cheapest first
+
+ private:
+  [[nodiscard]] MeasuredPlan measure(Plan plan) const;
+  const MeasuredPlan& measured(std::size_t point);
+
+  const Graph* forward_;
+  StepOptions options_;
+  std::vector<Span> spans_;
+  std::vector<CurvePoint> curve_;
+  std::vector<std::vector<int>> choices_;  // the spans of each point
+  std::map<std::size_t, MeasuredPlan> measured_;
+  std::optional<MeasuredPlan> blocks_;
+};
+
+}  // namespace onnx_mem

@@ -1,0 +1,258 @@
+#include <algorithm>
+#include <optional>
+
+#include "passes/training/checkpoint.h"
+#include "passes/training/derivatives.h"
+#include "passes/training/optimizer.h"
+#include "passes/training/strides.h"
+#include "passes/training/training.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr TensorId kNone = TensorId::None;
+
+// Autograd runs the forward nodes' gradients in reverse order. Each becomes one node, which frees what it saved.
+class Backward {
+ public:
+  Backward(Graph& graph, const Plan& plan, const StepOptions& options)
+      : graph_(&graph),
+        plan_(&plan),
+        options_(&options),
+        wiring_(graph),
+        gradients_(graph.tensors.size(), kNone),
+        last_read_(graph.tensors.size(), -1) {
+    for (std::size_t index = 0; index < last_read_.size(); ++index) {
+      const auto id = static_cast<TensorId>(index);
+      if (!wiring_.readers(id).empty()) last_read_[index] = wiring_.readers(id).back();
+      if (wiring_.is_output(id)) last_read_[index] = INT32_MAX;
+    }
+  }
+
+  void run() {
+    step_ = static_cast<int>(graph_->nodes.size());
+    graph_->nodes.reserve(3 * graph_->nodes.size());
+    const int count = step_;
+    seed();
+    for (step_ = count - 1; step_ >= 0; --step_) {
+      differentiate(Node(graph_->nodes[step_]));
+      finish_parameters();
+    }
+    std::ranges::reverse(parameters_);
+    add_optimizer(*graph_, parameters_, final_gradients_, *options_);
+  }
+
+ private:
+  Tensor& tensor(TensorId id) { return (*graph_)[id]; }
+
+  TensorId make(TensorId of, DType dtype, Shape shape, Ints strides = {}) {
+    Tensor gradient;
+    gradient.name = tensor(of).name + " (gradient)";
+    gradient.role = Role::Gradient;
+    gradient.dtype = dtype;
+    gradient.exact = tensor(of).exact;
+    gradient.shape = std::move(shape);
+    gradient.strides = std::move(strides);
+    return outputs_.emplace_back(graph_->add(std::move(gradient)));
+  }
+
+  TensorId make_like(TensorId of, Ints strides = {}) {
+    const Tensor& source = tensor(of);
+    return make(of, source.dtype,
+                source.kind == Kind::Tensor ? source.shape : Shape{source.bytes() * 8 / bits_of(source.dtype)},
+                std::move(strides));
+  }
+
+  TensorId make_view(TensorId of, TensorId storage, Ints strides) {
+    const TensorId id = make_like(of, std::move(strides));
+    tensor(id).view_of = graph_->storage_of(storage);
+    return id;
+  }
+
+  // Emits a node that writes the tensors made since the last one.
+  void emit(std::string op, TensorIds inputs, TensorIds held = {}) {
+    const bool seeding = step_ == std::ssize(graph_->nodes);
+    const Node* forward = seeding ? nullptr : &graph_->nodes[step_];
+    graph_->nodes.push_back({.op = std::move(op),
+                             .name = seeding ? "loss.backward" : forward->name,
+                             .module = seeding ? ModuleId::Root : forward->module,
+                             .phase = Phase::Backward,
+                             .forward_step = step_,
+                             .inputs = std::move(inputs),
+                             .outputs = std::exchange(outputs_, {}),
+                             .held = std::move(held)});
+  }
+
+  void seed() {
+    for (const TensorId id : graph_->outputs) {
+      const bool scored =
+          std::ranges::any_of(wiring_.readers(id), [&](int step) { return graph_->nodes[step].phase == Phase::Loss; });
+      if (tensor(id).requires_grad && !scored && gradients_[index_of(id)] == kNone)
+        gradients_[index_of(id)] = make_like(id);
+    }
+    emit("Seed", {});
+  }
+
+  // Autograd sums a broadcast gradient down to its input's shape, and casts it to its input's type.
+  TensorId fitted(TensorId input, TensorId gradient) {
+    if (tensor(gradient).count() != tensor(input).count()) {
+      gradient = make(input, tensor(gradient).dtype, tensor(input).shape);
+    } else if (tensor(gradient).shape != tensor(input).shape) {
+      gradient = reshaped(input, gradient);
+    }
+    return tensor(gradient).dtype == tensor(input).dtype
+               ? gradient
+               : make_like(input, dense_like(tensor(gradient), tensor(input).shape));
+  }
+
+  TensorId reshaped(TensorId input, TensorId gradient) {
+    const auto strides = tensor(gradient).count() == tensor(input).count()
+                             ? view_strides(tensor(gradient), tensor(input).shape)
+                             : std::nullopt;
+    const TensorId result = strides ? make_view(input, gradient, *strides) : make_like(input);
+    tensor(result).dtype = tensor(gradient).dtype;
+    return result;
+  }
+
+  TensorId transposed(const Node& node, TensorId gradient) {
+    const Ints strides = strides_of(tensor(gradient));
+    const auto rank = std::ssize(strides);
+    Ints back(strides.rbegin(), strides.rend());
+    const Ints order = node.attributes.integers("perm");
+    for (std::int64_t axis = 0; std::ssize(order) == rank && axis < rank; ++axis)
+      back[(order[axis] + rank) % rank] = strides[axis];
+    return make_view(node.inputs[0], gradient, back);
+  }
+
+  TensorId elementwise(const Node& node, std::size_t slot, TensorId gradient, int temporaries) {
+    const TensorId input = node.inputs[slot];
+    if (node.op == "Div" && slot == 1) temporaries = 3;
+    const DType dtype = node.op.starts_with("Cast") ? tensor(input).dtype : tensor(gradient).dtype;
+    TensorId result = kNone;
+    for (int made = 0; made <= temporaries; ++made)
+      result = make(input, dtype, tensor(gradient).shape, dense_like(tensor(gradient), tensor(gradient).shape));
+    return fitted(input, result);
+  }
+
+  TensorId gradient_for(const Node& node, std::size_t slot, TensorId gradient, const Derivative& derivative) {
+    const TensorId input = node.inputs[slot];
+    switch (derivative.gradient) {
+      case Gradient::Same:
+        return node.op == "Sub" && slot == 1 ? elementwise(node, slot, gradient, 0) : fitted(input, gradient);
+      case Gradient::Elementwise:
+        return elementwise(node, slot, gradient, derivative.temporaries);
+      case Gradient::Reshaped:
+        return reshaped(input, gradient);
+      case Gradient::Transposed:
+        return transposed(node, gradient);
+      case Gradient::Narrowed:
+        return tensor(input).dtype == tensor(gradient).dtype ? make_view(input, gradient, strides_of(tensor(gradient)))
+                                                             : make_like(input);
+      case Gradient::Expanded:
+        return make_view(input, gradient, Ints(tensor(input).shape.size(), 0));
+      case Gradient::Image:
+        return make_like(input, image_like(tensor(input), tensor(input).shape));
+      case Gradient::Strided:
+        return make_like(input, dense_like(tensor(input), tensor(input).shape));
+      default:
+        for (int made = 0; slot == 0 && made < derivative.temporaries; ++made) make_like(input);
+        return make_like(input);
+    }
+  }
+
+  // A product reads its gradient as matrices, and copies one whose strides do not allow that.
+  TensorId as_matrices(const Node& node, TensorId gradient) {
+    const Shape shape = tensor(gradient).shape;
+    if (shape.size() < 3 || element_count(shape) == 0 || node.input(1) == kNone) return gradient;
+    const std::int64_t rows = shape[shape.size() - 2];
+    const std::int64_t matrices = element_count(shape) / (rows * shape.back());
+    if (view_strides(tensor(gradient), tensor(node.inputs[1]).rank() <= 2 ? Shape{matrices * rows, shape.back()}
+                                                                          : Shape{matrices, rows, shape.back()}))
+      return gradient;
+    const TensorId copy = make_like(node.outputs[0]);
+    emit("Copy", {gradient});
+    return copy;
+  }
+
+  // The checkpoint that holds this step, which recomputes when the first saved tensor is asked of it.
+  const Checkpoint* checkpoint(const Node& node) {
+    if (checkpoint_ && checkpoint_->first() <= step_) return &*checkpoint_;
+    const auto segment = std::ranges::lower_bound(*plan_, node.position, {}, &Segment::last);
+    if (node.phase != Phase::Forward || segment == plan_->end() || segment->first > node.position) return nullptr;
+    int first = step_;
+    int last = step_;
+    while (first > 0 && graph_->nodes[first - 1].position >= segment->first) --first;
+    while (graph_->nodes[last + 1].phase == Phase::Forward && graph_->nodes[last + 1].position <= segment->last) ++last;
+    return &checkpoint_.emplace(*graph_, last_read_, first, last, step_);
+  }
+
+  void differentiate(const Node& node) {
+    TensorIds reads;
+    for (const TensorId id : node.outputs) {
+      if (gradients_[index_of(id)] != kNone) reads.push_back(gradients_[index_of(id)]);
+    }
+    if (reads.empty()) return;
+    const Derivative derivative = derivative_of(node);
+    if (derivative.gradient == Gradient::Product) reads.front() = as_matrices(node, reads.front());
+    const Checkpoint* segment = node.saved.empty() ? nullptr : checkpoint(node);
+    for (const TensorId id : node.saved) reads.push_back(segment != nullptr ? segment->recomputed(id) : id);
+    std::vector<std::pair<TensorId, TensorId>> results;
+    for (std::size_t slot = 0; slot < node.inputs.size(); ++slot) {
+      const TensorId input = node.inputs[slot];
+      if (input != kNone && tensor(input).requires_grad)
+        results.emplace_back(input, gradient_for(node, slot, reads.front(), derivative));
+    }
+    emit(node.op + "Backward", reads, segment != nullptr ? segment->inputs() : TensorIds());
+    for (const auto& [input, gradient] : results) accumulate(input, gradient);
+  }
+
+  // Where a tensor was read twice, its gradients are summed. PyTorch may reuse the first buffer, which is not relied
+  // on.
+  void accumulate(TensorId input, TensorId gradient) {
+    const TensorId earlier = std::exchange(gradients_[index_of(input)], gradient);
+    if (earlier == kNone) return;
+    gradients_[index_of(input)] = make_like(input, dense_like(tensor(earlier), tensor(input).shape));
+    emit("AddBackward", {earlier, gradient});
+  }
+
+  // A parameter's gradient is complete once its first reader has been differentiated.
+  void finish_parameters() {
+    for (const TensorId id : TensorIds(graph_->nodes[step_].inputs)) {
+      if (id == kNone || !tensor(id).stored() || wiring_.readers(id).front() != step_) continue;
+      TensorId gradient = std::exchange(gradients_[index_of(id)], kNone);
+      if (gradient == kNone) continue;
+      if (options_->accumulates) {
+        const TensorId total = make_like(id);
+        outputs_.clear();  // no node writes it, which makes it resident
+        emit("AccumulateGrad", {gradient, total});
+        gradient = total;
+      } else if (tensor(graph_->storage_of(gradient)).bytes() != tensor(id).bytes()) {
+        const TensorId part = std::exchange(gradient, make_like(id));
+        emit("AccumulateGrad", {part});
+      }
+      parameters_.push_back(id);
+      final_gradients_.push_back(gradient);
+    }
+  }
+
+  Graph* graph_;
+  const Plan* plan_;
+  const StepOptions* options_;
+  Wiring wiring_;
+  TensorIds gradients_;  // of each forward tensor
+  std::vector<int> last_read_;
+  int step_ = 0;
+  TensorIds outputs_;
+  std::optional<Checkpoint> checkpoint_;
+  TensorIds parameters_;
+  TensorIds final_gradients_;
+};
+
+}  // namespace
+
+Graph add_backward(Graph graph, const Plan& plan, const StepOptions& options) {
+  Backward(graph, plan, options).run();
+  return graph;
+}
+
+}  // namespace onnx_mem

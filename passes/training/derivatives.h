@@ -1,0 +1,43 @@
+#pragma once
+
+#include "analyzer/ir/graph.h"
+
+namespace onnx_mem {
+
+// What autograd keeps of an operator, besides the statistics, indices or mask that the operator makes for it.
+enum class Saves : std::uint8_t {
+  Nothing,
+  Inputs,
+  Output,
+  InputsAndOutput,
+  OtherOperand,  // each operand, if the other needs a gradient
+  Divisor,       // the divisor, and the dividend too if the divisor needs a gradient
+  Selectors,     // the inputs that are not floating-point: indices and conditions
+};
+
+// How the gradient of an input is made from the gradient of the result.
+enum class Gradient : std::uint8_t {
+  None,
+  Same,         // passed on as it is
+  Elementwise,  // a new tensor the size of the result, summed down if the input was broadcast
+  Contiguous,   // a new tensor the size of the input
+  Image,        // the same, in the input's memory format
+  Strided,      // the same, with the input's order of axes
+  Product,      // the same as Contiguous, after copying a gradient that is no matrix in memory
+  Reshaped,
+  Transposed,
+  Narrowed,  // a view of a part of it
+  Expanded,  // a view that repeats it
+};
+
+struct Derivative {
+  Saves saves = Saves::Inputs;
+  Gradient gradient = Gradient::Contiguous;
+  int temporaries = 0;  // further tensors of the gradient's size, alive while the formula runs
+  bool known = true;
+};
+
+// From PyTorch 2.10's derivatives.yaml. An operator with no row saves its inputs, and is not `known`.
+Derivative derivative_of(const Node& node);
+
+}  // namespace onnx_mem
