@@ -1,0 +1,121 @@
+#include "devices/catalogue.h"
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+#include "analyzer/ir/error.h"
+#include "analyzer/ir/text.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr std::string_view kBuiltIn =
+#include "catalogue.inc"
+    ;
+
+std::string normalized(std::string_view id) {
+  std::string text = lowercase(id);
+  std::erase_if(text, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
+  return text;
+}
+
+template <typename T>
+T typed(const toml::node& node, std::string_view key) {
+  const auto value = node.value<T>();
+  if (!value)
+    throw Error(fmt::format("line {}: `{}` has the wrong type", node.source().begin.line, key), "see docs/devices.md");
+  return *value;
+}
+
+double positive(const toml::node& node, std::string_view key) {
+  const auto value = typed<double>(node, key);
+  if (!(value > 0 && value < 1e9))
+    throw Error(fmt::format("line {}: `{}` must be a positive number", node.source().begin.line, key));
+  return value;
+}
+
+std::string choice(const toml::node& node, std::string_view key, const Strings& allowed) {
+  std::string value = lowercase(typed<std::string>(node, key));
+  if (std::ranges::find(allowed, value) != allowed.end()) return value;
+  throw Error(fmt::format("line {}: `{}` cannot be `{}`", node.source().begin.line, key, value),
+              fmt::format("use {}", listing(allowed)));
+}
+
+void read_field(Device& device, std::string_view key, const toml::node& value) {
+  if (key == "id") {
+    device.id = typed<std::string>(value, key);
+  } else if (key == "name") {
+    device.name = typed<std::string>(value, key);
+  } else if (key == "kind") {
+    device.tpu = choice(value, key, {"gpu", "tpu"}) == "tpu";
+  } else if (key == "usable_mib") {
+    device.capacity = scaled(kMiB, positive(value, key));
+  } else if (key == "blas_mib") {
+    device.blas_workspace = scaled(kMiB, positive(value, key));
+  } else if (key == "replicas") {
+    device.replicas = std::max<std::int64_t>(scaled(1, positive(value, key)), 1);
+  } else if (key == "lacks" && value.is_array()) {
+    device.lacks.clear();
+    for (const toml::node& item : *value.as_array())
+      device.lacks.push_back(choice(item, key, {"fp16", "bf16", "fp8", "int8"}));
+  } else if (key != "like") {
+    const Strings keys{"id", "name", "kind", "usable_mib", "lacks", "blas_mib", "replicas", "like"};
+    throw Error(fmt::format("line {}: unknown key or wrong type for `{}`", value.source().begin.line, key),
+                fmt::format("{}the keys are {}", suggestion(key, keys), listing(keys)));
+  }
+}
+
+}  // namespace
+
+Catalogue::Catalogue() { add(kBuiltIn, "the catalogue"); }
+
+void Catalogue::add_file(const std::filesystem::path& path) {
+  std::ostringstream text;
+  if (!(text << std::ifstream(path).rdbuf()))
+    throw Error(fmt::format("cannot read the device file `{}`", path.string()), "check its path");
+  add(text.str(), path.string());
+}
+
+void Catalogue::add(std::string_view text, const std::string& source) {
+  try {
+    const toml::table file = toml::parse(text);
+    const toml::array* entries = file["device"].as_array();
+    if (entries == nullptr || !entries->is_array_of_tables() || file.size() != 1)
+      throw Error("it must hold [[device]] tables and nothing else", "see docs/devices.md");
+    for (const toml::node& entry : *entries) {
+      const toml::table& fields = *entry.as_table();
+      Device device;
+      if (const toml::node* like = fields.get("like")) {
+        const Device* base = find(typed<std::string>(*like, "like"));
+        if (base == nullptr)
+          throw Error(fmt::format("line {}: `like` names no known device", like->source().begin.line),
+                      "see `onnx-mem devices`");
+        device = *base;
+        device.like = std::exchange(device.id, {});
+      }
+      for (const auto& [key, value] : fields) read_field(device, key.str(), value);
+      if (device.id.empty() || device.capacity == 0)
+        throw Error(fmt::format("line {}: a device needs `id` and `usable_mib`", entry.source().begin.line));
+      if (device.name.empty()) device.name = device.id;
+      std::erase_if(devices_, [&](const Device& known) { return lowercase(known.id) == lowercase(device.id); });
+      devices_.push_back(std::move(device));
+    }
+  } catch (const toml::parse_error& error) {
+    throw Error(fmt::format("{}: line {}: {}", source, error.source().begin.line, error.description()),
+                "the file must be TOML");
+  } catch (const Error& error) {
+    throw Error(fmt::format("{}: {}", source, error.what()), error.help());
+  }
+}
+
+const Device* Catalogue::find(std::string_view id) const {
+  const auto found =
+      std::ranges::find(devices_, normalized(id), [](const Device& device) { return normalized(device.id); });
+  return found != devices_.end() ? &*found : nullptr;
+}
+
+}  // namespace onnx_mem
