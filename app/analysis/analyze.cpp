@@ -1,0 +1,172 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analyzer/ir/text.h"
+#include "analyzer/memory/cost.h"
+#include "app/analysis/breakdown.h"
+#include "app/analysis/estimator.h"
+#include "app/analysis/result.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr std::int64_t kPackingWork = 300'000;
+constexpr int kBudgetTries = 12;
+
+// Budgets are on eager PyTorch's live tensors. A device, or another runtime, is met by tightening one until it holds.
+void plan_to_fit(Session& session, const Scenario& scenario, Planner& planner, RematResult& remat) {
+  const Device& device = scenario.devices.front();
+  MeasuredPlan chosen = planner.cheapest(
+      scenario.runtime == Runtime::PyTorch ? scenario.settings.budget.value_or(device.capacity) : INT64_MAX);
+  for (int tries = 0;; ++tries) {
+    Estimator estimator(session, scenario, chosen.plan);
+    const Requirement need = estimator.requirement(session.batch(), device);
+    const double room = scenario.settings.budget
+                            ? ratio(*scenario.settings.budget, timeline_of(estimator.workload().buffers).peak())
+                            : ratio(device.capacity - need.context, need.high - need.context);
+    remat.budget_met = room >= 1;
+    if (remat.budget_met || tries == kBudgetTries) break;
+    MeasuredPlan tighter =
+        tries + 1 == kBudgetTries ? planner.lowest() : planner.cheapest(scaled(chosen.peak, std::min(room, 0.995)));
+    if (tighter.peak >= chosen.peak) break;
+    chosen = std::move(tighter);
+  }
+  remat.plan = std::move(chosen.plan);
+}
+
+RematResult plan_remat(Session& session, const Scenario& scenario, Detail detail) {
+  const Remat choice = scenario.settings.remat;
+  RematResult remat{.budget = scenario.settings.budget};
+  const bool draws_curve = detail == Detail::Everything && scenario.runtime == Runtime::PyTorch;
+  if (!scenario.trains() || (choice == Remat::None && !draws_curve)) return remat;
+  const Graph forward = eager_forward(session, session.batch(), scenario);
+  if (choice == Remat::Blocks) remat.plan = blocks_plan(forward);
+  if (choice == Remat::Blocks && !draws_curve) return remat;
+  Planner planner(forward, scenario.step_options());
+  remat.curve = planner.curve();
+  if (choice == Remat::Min) remat.plan = planner.lowest().plan;
+  if (choice == Remat::Auto) plan_to_fit(session, scenario, planner, remat);
+  return remat;
+}
+
+std::string missing_precision(const Scenario& scenario, const Device& device) {
+  std::string needed = word_of("precision", scenario.precision);
+  if (scenario.precision == Precision::Amp || scenario.precision == Precision::Int4)
+    needed = device.tpu ? "bf16" : "fp16";
+  return std::ranges::find(device.lacks, needed) != device.lacks.end() ? needed : "";
+}
+
+void judge(Session& session, Estimator& estimator, Detail detail, Result& result) {
+  for (const Device& device : result.scenario.devices) {
+    DeviceResult& fit = result.devices.emplace_back(device, estimator.requirement(session.batch(), device));
+    fit.verdict = fit.need.verdict(device.capacity);
+    fit.lacks = missing_precision(result.scenario, device);
+    if (!fit.lacks.empty())
+      result.assumptions.push_back(
+          fmt::format("{} has no {} arithmetic: its verdict is on memory alone", device.id, fit.lacks));
+    if (detail == Detail::Verdicts || !estimator.batch_can_change()) continue;
+    fit.max_batch = estimator.largest_batch(device, &Requirement::central, Estimator::kLargestBatch);
+    fit.safe_batch = estimator.largest_batch(device, &Requirement::high, *fit.max_batch);
+  }
+}
+
+void state_assumptions(Result& result) {
+  const Scenario& scenario = result.scenario;
+  const Settings& settings = scenario.settings;
+  Strings& said = result.assumptions;
+  if (scenario.trains()) {
+    said.push_back(
+        fmt::format("optimizer {}, loss {}{}", word_of("optimizer", settings.optimizer), word_of("loss", settings.loss),
+                    settings.recovery.dropout.empty() ? ", no Dropout but the file's (--dropout adds it)" : ""));
+  }
+  if (scenario.devices.front().replicas > 1)
+    said.emplace_back("memory is not pooled: each replica holds the whole model and its own batch");
+  if (!result.remat.plan.empty() && scenario.runtime == Runtime::Xla)
+    said.emplace_back("the plan was chosen for eager PyTorch; XLA may recompute more by itself");
+  if (settings.measured_peak)
+    said.push_back(fmt::format("calibrated to a measured {}", format_bytes(*settings.measured_peak)));
+  if (settings.has_decimal_sizes) said.emplace_back("GB and MB are decimal (1 GB is 0.93 GiB); this report uses GiB");
+}
+
+void weigh_alternatives(Session& session, const Graph& graph, Result& result) {
+  for (const auto& [option, value] : graph.alternatives) {
+    Scenario other = result.scenario;
+    other.settings.measured_peak.reset();
+    apply_option(other.settings, option, value);
+    Estimator estimator(session, other, result.remat.plan);
+    Alternative alternative{fmt::format("--{} {}", option, value), timeline_of(estimator.workload().buffers).peak()};
+    for (const DeviceResult& fit : result.devices) {
+      const Verdict verdict = estimator.requirement(session.batch(), fit.device).verdict(fit.device.capacity);
+      if (verdict != fit.verdict) alternative.verdicts.emplace_back(fit.device.id, verdict);
+    }
+    if (!alternative.verdicts.empty()) result.alternatives.push_back(std::move(alternative));
+  }
+}
+
+void describe_model(Session& session, Result& result) {
+  const Settings& settings = result.scenario.settings;
+  const Graph& shaped = session.shaped(session.batch());
+  Bytes input_bytes = 0;
+  std::int64_t input_elements = 0;
+  for (const TensorId id : shaped.inputs) {
+    result.inputs.push_back({shaped[id].name, shaped[id].shape});
+    input_bytes = checked_add(input_bytes, shaped[id].bytes());
+    input_elements = checked_add(input_elements, shaped[id].count());
+  }
+  result.batch = session.inputs().batch();
+  result.resolution = session.inputs().resolution();
+  result.flops = flops_of(shaped);
+  const Graph& recovered = session.recovered(session.batch(), result.scenario.recovery());
+  result.parameters = count_parameters(recovered);
+  if (result.scenario.trains()) {
+    const bool freezes = !settings.frozen.empty() || !settings.trainable.empty();
+    result.trainable_parameters =
+        freezes ? count_parameters(freeze(recovered, settings.frozen, settings.trainable)) : result.parameters;
+  }
+  if (settings.pipeline && session.batch() > 0) {
+    result.host = host_memory(*settings.pipeline, input_bytes / session.batch(), input_elements / session.batch(),
+                              checked_mul(session.batch(), result.scenario.devices.front().replicas));
+  }
+}
+
+}  // namespace
+
+Result analyze(Session& session, const Scenario& scenario, Detail detail) {
+  Result result{.model = session.name(), .scenario = scenario};
+  describe_model(session, result);
+  result.remat = plan_remat(session, scenario, detail);
+  Estimator estimator(session, scenario, result.remat.plan);
+  const Graph& graph = estimator.graph();
+  const Workload& workload = estimator.workload();
+  result.assumptions = graph.assumptions;
+  break_down(graph, workload.buffers, detail, result);
+
+  if (scenario.runtime == Runtime::Graph) result.arena = pack(workload.buffers, kPackingWork);
+  if (scenario.runtime == Runtime::OnnxRuntime) result.runtime_arena = onnxruntime_arena(workload);
+  if (scenario.runtime == Runtime::Xla) {
+    Bytes padding = 0;
+    for (const Buffer& buffer : workload.buffers)
+      padding += buffer.alive_at(result.timeline.peak_step) ? buffer.bytes - graph[buffer.owner].bytes() : 0;
+    result.padding = padding;
+  }
+  RematResult& remat = result.remat;
+  if (scenario.settings.remat != Remat::None) {
+    // Fusion hides a node's operands, so XLA's recomputation is counted before it.
+    const bool fused = scenario.runtime == Runtime::Xla && scenario.trains();
+    const Graph unfused =
+        fused ? add_backward(eager_forward(session, session.batch(), scenario), remat.plan, {}) : Graph();
+    const Graph& step = fused ? unfused : graph;
+    remat.recompute_fraction = recompute_fraction(step);
+    for (const Node& node : step.nodes)
+      remat.recomputed_bytes += node.phase == Phase::Recompute ? bytes_moved(step, node) : 0;
+    if (!scenario.trains() && remat.budget) remat.budget_met = result.peak() <= *remat.budget;
+    if (!remat.budget_met || scenario.settings.remat == Remat::Min) remat.lowest_peak = result.peak();
+  }
+  judge(session, estimator, detail, result);
+  state_assumptions(result);
+  weigh_alternatives(session, graph, result);
+  return result;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,74 @@
+#include "app/analysis/session.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "analyzer/ir/error.h"
+#include "analyzer/load/load.h"
+#include "passes/merge.h"
+
+namespace onnx_mem {
+namespace {
+
+// The requested batch, the two that the others are solved from, and one more.
+constexpr std::size_t kCachedBatches = 4;
+
+}  // namespace
+
+Session::Session(const Strings& paths, SizeRequest size) : name_(fmt::format("{}", fmt::join(paths, " + "))) {
+  for (const std::string& path : paths) {
+    try {
+      members_.emplace_back(load_model(path));
+    } catch (const Error& error) {
+      throw Error(fmt::format("{}: {}", path, error.what()), error.help());
+    }
+  }
+  resize(std::move(size));
+}
+
+Session::Session(std::string name, Graph model, SizeRequest size) : name_(std::move(name)) {
+  members_.emplace_back(std::move(model));
+  resize(std::move(size));
+}
+
+void Session::resize(SizeRequest size) {
+  inputs_ = bind_inputs(members_.front().model, size);
+  size_ = std::move(size);
+  cache_.clear();
+}
+
+Session::Sized& Session::sized(std::int64_t batch) {
+  const auto found = std::ranges::find(cache_, batch, [](const auto& entry) { return entry.first; });
+  if (found != cache_.end()) {
+    cache_.splice(cache_.begin(), cache_, found);
+    return found->second;
+  }
+  SizeRequest size = size_;
+  if (batch != this->batch()) size.batch = batch;
+  Sized made;
+  for (Member& member : members_)
+    made.members.push_back(batch == this->batch() ? member.shaper.at_or_explain(size) : member.shaper.at(size));
+  if (cache_.size() == kCachedBatches) cache_.pop_back();
+  return cache_.emplace_front(batch, std::move(made)).second;
+}
+
+const Graph& Session::shaped(std::int64_t batch) {
+  Sized& graphs = sized(batch);
+  if (graphs.members.size() == 1) return graphs.members.front();
+  if (!graphs.merged) graphs.merged = merge(graphs.members);
+  return *graphs.merged;
+}
+
+const Graph& Session::recovered(std::int64_t batch, const RecoverOptions& options) {
+  Sized& graphs = sized(batch);
+  const std::tuple key{options.attention, options.batchnorm, options.activations, options.dropout};
+  if (!graphs.recovered.contains(key)) {
+    std::vector<Graph> members;
+    for (const Graph& member : graphs.members) members.push_back(recover(member, options));
+    graphs.recovered[key] = merge(std::move(members));
+  }
+  return graphs.recovered[key];
+}
+
+}  // namespace onnx_mem

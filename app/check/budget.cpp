@@ -1,0 +1,110 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "analyzer/ir/error.h"
+#include "analyzer/ir/text.h"
+#include "app/analysis/advice.h"
+#include "app/check/check.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr std::size_t kNamedModules = 3;
+
+// In bytes too where rounding would make the two look equal.
+std::string excess(Bytes size, Bytes limit) {
+  const std::string exact =
+      format_bytes(size) == format_bytes(limit) ? fmt::format(" ({} against {} bytes)", size, limit) : "";
+  return fmt::format("{} by {}{}", format_bytes(limit), format_bytes(size - limit), exact);
+}
+
+// The modules that grew most or, with nothing to compare with, that hold most.
+std::string culprits(const Result& result, const Recorded* recorded) {
+  std::vector<Share> shares;
+  for (const auto& [name, bytes] : record_of(result).by_module) {
+    const Bytes before = recorded != nullptr && recorded->by_module.contains(name) ? recorded->by_module.at(name) : 0;
+    if (bytes > before) shares.push_back({name, bytes - before});
+  }
+  if (shares.empty() && recorded != nullptr) return culprits(result, nullptr);
+  std::ranges::stable_sort(shares, std::greater(), &Share::bytes);
+  shares.resize(std::min(shares.size(), kNamedModules));
+  Strings parts;
+  for (const Share& share : shares)
+    parts.push_back(fmt::format("{} {}{}", share.name, recorded != nullptr ? "+" : "", format_bytes(share.bytes)));
+  return fmt::format("{}: {}", recorded != nullptr ? "grew most" : "largest at the peak", listing(parts));
+}
+
+std::optional<std::string> batch_within(Session& session, const Result& result, Bytes limit) {
+  const SizeRequest asked = session.size();
+  std::int64_t fits = 0;
+  for (std::int64_t fails = result.batch.value_or(1); fails - fits > 1;) {
+    SizeRequest size = asked;
+    size.batch = (fits + fails) / 2;
+    bool within = false;
+    try {
+      session.resize(size);
+      within = analyze(session, result.scenario, Detail::Verdicts).peak() <= limit;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a batch that the model refuses is no remedy
+    }
+    (within ? fits : fails) = size.batch.value_or(0);
+  }
+  session.resize(asked);
+  return fits > 0 ? std::optional(fmt::format("would pass: --batch {}", fits)) : std::nullopt;
+}
+
+void suggest_changes(Session& session, const Result& result, const Device& device, Strings& lines) {
+  Settings settings = result.scenario.settings;
+  settings.mode = result.scenario.mode;
+  settings.devices = {device.like.empty() && device.id == format_bytes(device.capacity)
+                          ? fmt::format("{}B", device.capacity)
+                          : device.id};
+  const Advice advice = advise(session, settings);
+  for (const Remedy& remedy : std::span(advice.remedies).first(std::min<std::size_t>(advice.remedies.size(), 2))) {
+    if (remedy.verdict == Verdict::Fits)
+      lines.push_back(fmt::format("would fit: {} ({})", fmt::join(remedy.flags, " "), remedy.cost));
+  }
+}
+
+}  // namespace
+
+Outcome judge_budget(Session& session, const Result& result, const Recorded* recorded) {
+  const Settings& settings = result.scenario.settings;
+  Outcome outcome{result.model, result.scenario.label, Status::Pass, result.peak()};
+  Strings& lines = outcome.lines;
+  bool too_large = false;
+  if (settings.limit && result.peak() > *settings.limit) {
+    too_large = true;
+    lines.push_back(fmt::format("the peak is over the limit of {}", excess(result.peak(), *settings.limit)));
+    if (const auto remedy = batch_within(session, result, *settings.limit)) lines.push_back(*remedy);
+  }
+  for (const DeviceResult& fit :
+       std::span(result.devices).first(settings.devices.empty() ? 0 : result.devices.size())) {
+    if (!fit.lacks.empty()) lines.push_back(fmt::format("{} has no {} arithmetic", fit.device.id, fit.lacks));
+    if (fit.verdict == Verdict::Fits || (fit.verdict == Verdict::Tight && settings.allow_tight)) continue;
+    too_large = true;
+    lines.push_back(fit.verdict == Verdict::No
+                        ? fmt::format("does not fit {}: it needs {}, over the {}", fit.device.id,
+                                      format_bytes(fit.need.central), excess(fit.need.central, fit.device.capacity))
+                        : fmt::format("tight on {}: it may need {}, over the {} (allow-tight accepts that)",
+                                      fit.device.id, format_bytes(fit.need.high),
+                                      excess(fit.need.high, fit.device.capacity)));
+    suggest_changes(session, result, fit.device, lines);
+  }
+  if (recorded != nullptr && result.peak() > scaled(recorded->peak, 1 + settings.tolerance)) {
+    too_large = true;
+    lines.push_back(
+        fmt::format("the peak is over the baseline of {}, or {:.1f}%; {:g}% is tolerated, and `onnx-mem check "
+                    "--update-baseline` accepts more",
+                    excess(result.peak(), recorded->peak),
+                    100 * (ratio(result.peak(), std::max<Bytes>(recorded->peak, 1)) - 1), 100 * settings.tolerance));
+  }
+  if (too_large) lines.push_back(culprits(result, recorded));
+  if (!result.exact && !settings.allow_inexact)
+    lines.emplace_back("some sizes depend on the data, so the peak is a bound (allow-inexact accepts that)");
+  if (!lines.empty()) outcome.status = Status::Fail;
+  if (settings.has_decimal_sizes) lines.emplace_back("note: GB and MB are decimal (1 GB is 0.93 GiB)");
+  return outcome;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,126 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <array>
+#include <filesystem>
+
+#include "analyzer/ir/error.h"
+#include "analyzer/ir/text.h"
+#include "app/commands/commands.h"
+#include "app/commands/output.h"
+
+namespace onnx_mem {
+namespace {
+
+struct Subcommand {
+  std::string_view name;
+  Command command;
+  Exit (*run)(const Invocation&);
+  std::string_view summary;
+  std::string_view examples;
+};
+
+// clang-format off
+constexpr std::array<Subcommand, 7> kCommands{{
+    {"", Command::Report, run_report, "Peak memory of an ONNX model in inference and training, and the devices that it fits.",
+     "  onnx-mem model.onnx --input 1x3x1024x1024\n"
+     "  onnx-mem model.onnx --batch 16 --mode train --precision amp --device t4\n"
+     "  onnx-mem decoder.onnx --dim batch_size=4 --dim sequence_length=2048\n"
+     "  onnx-mem a.onnx b.onnx --batch 16 --mode train      (an ensemble)\n"},
+    {"tensors", Command::Tensors, run_tensors, "Every tensor: type, shape, bytes and live range.",
+     "  onnx-mem tensors model.onnx --batch 8 --format csv\n"},
+    {"compare", Command::Compare, run_compare, "Models and sizes side by side.",
+     "  onnx-mem compare a.onnx b.onnx --resolution 384,512,768 --device t4\n"},
+    {"fit", Command::Fit, run_fit, "What to change so that a model fits a device.",
+     "  onnx-mem fit model.onnx --input 8x3x768x768 --device p100 --hold batch\n"},
+    {"check", Command::Check, run_check, "Hold models to their budgets, for pre-commit and CI.",
+     "  onnx-mem check\n  onnx-mem check model.onnx --mode train --device t4\n"},
+    {"init", Command::Init, run_init, "Write a first onnx-mem.toml.", "  onnx-mem init models/*.onnx --mode train\n"},
+    {"devices", Command::Devices, run_devices, "The catalogue of devices.", "  onnx-mem devices\n"},
+}};
+// clang-format on
+
+std::string footer_of(const Subcommand& subcommand) {
+  std::string text = fmt::format("Examples:\n{}", subcommand.examples);
+  if (subcommand.command != Command::Report) return text;
+  text += "\nOther commands, each with its own --help:\n";
+  for (const Subcommand& other : std::span(kCommands).subspan(1))
+    text += fmt::format("  {:<9}{}\n", other.name, other.summary);
+  return text + "\nExit status: 0 analyzed, 1 over budget (check, fit), 2 could not analyze.";
+}
+
+void reject_unknown(const Strings& extras, const Subcommand& subcommand) {
+  if (extras.empty()) return;
+  Strings names;
+  for (const Option& option : all_options()) {
+    if (accepts(subcommand.command, option)) names.push_back(fmt::format("--{}", option.name));
+  }
+  throw Error(fmt::format("`{}` is not an option of this command", extras.front()),
+              fmt::format("{}see --help", suggestion(split(extras.front(), '=').front(), names)));
+}
+
+void check_models(const Invocation& invocation) {
+  if (invocation.command > Command::Fit) return;
+  if (invocation.models.empty()) throw Error("no model is given", "run `onnx-mem MODEL.onnx`, or see --help");
+  Strings names;
+  for (const Subcommand& subcommand : std::span(kCommands).subspan(1)) names.emplace_back(subcommand.name);
+  const std::string& first = invocation.models.front();
+  std::error_code ignored;
+  if (!contains(first, ".") && !std::filesystem::exists(first, ignored) && !suggestion(first, names).empty()) {
+    throw Error(fmt::format("`{}` is neither a file nor a command", first), suggestion(first, names) + "see --help");
+  }
+}
+
+Exit parse_and_run(int count, const char* const* arguments) {
+  const auto* subcommand = std::ranges::find(kCommands, count > 1 ? arguments[1] : "", &Subcommand::name);
+  if (subcommand == kCommands.end()) subcommand = kCommands.begin();
+  Invocation invocation{subcommand->command};
+  CLI::App app(std::string(subcommand->summary), std::string(trimmed(fmt::format("onnx-mem {}", subcommand->name))));
+  app.footer(footer_of(*subcommand))->allow_extras();
+  app.get_formatter()->enable_footer_formatting(false);
+  app.set_version_flag("--version", "onnx-mem " ONNX_MEM_VERSION);
+  if (subcommand->command != Command::Devices)
+    app.add_option("MODEL", invocation.models, "ONNX files; their weights may be missing")->type_name("");
+  for (const Option& option : all_options()) {
+    if (!accepts(subcommand->command, option)) continue;
+    const std::string name(option.name);
+    const auto record = [&invocation, name](const std::string& value) { invocation.options.emplace_back(name, value); };
+    CLI::Option* added = option.arity == Arity::Flag
+                             ? app.add_flag_callback(
+                                   "--" + name, [record] { record("true"); }, std::string(option.help))
+                             : app.add_option_function<std::string>("--" + name, record, std::string(option.help))
+                                   ->type_name(std::string(option.value))
+                                   ->trigger_on_parse();
+    added->group(split(option.group, ' ').front());
+  }
+  try {
+    const int skipped = subcommand->name.empty() ? 0 : 1;
+    app.parse(count - skipped, arguments + skipped);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return Exit::Done;
+  } catch (const CLI::ParseError& error) {
+    throw Error(error.what(), "see --help");
+  }
+  reject_unknown(app.remaining(), *subcommand);
+  check_models(invocation);
+  protect_models(settings_from(invocation.options), invocation.models);
+  return subcommand->run(invocation);
+}
+
+}  // namespace
+
+Exit run_command_line(int count, const char* const* arguments) {
+  try {
+    return parse_and_run(count, arguments);
+  } catch (const Error& error) {
+    print_error(error.what(), error.help());
+  } catch (const std::bad_alloc&) {
+    print_error("the analysis ran out of memory", "analyze a part of the model");
+  } catch (const std::exception& error) {
+    print_error(error.what(), "this may be a fault in onnx-mem; please report it with the command that you ran");
+  }
+  return Exit::Failed;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "app/options/settings.h"
+
+namespace onnx_mem {
+
+enum class Exit : std::uint8_t { Done = 0, OverBudget = 1, Failed = 2 };
+
+struct Invocation {
+  Command command = Command::Report;
+  Strings models;
+  OptionValues options;
+};
+
+Exit run_report(const Invocation& invocation);
+Exit run_tensors(const Invocation& invocation);
+Exit run_compare(const Invocation& invocation);
+Exit run_fit(const Invocation& invocation);
+Exit run_check(const Invocation& invocation);
+Exit run_init(const Invocation& invocation);
+Exit run_devices(const Invocation& invocation);
+
+Exit run_command_line(int count, const char* const* arguments);
+
+}  // namespace onnx_mem

@@ -1,0 +1,17 @@
+#include "app/commands/commands.h"
+#include "app/commands/output.h"
+#include "app/report/report.h"
+
+namespace onnx_mem {
+
+Exit run_fit(const Invocation& invocation) {
+  const Settings settings = single_size_settings(invocation.options);
+  require_format(settings, {Format::Text, Format::Json});
+  Session session(invocation.models, settings.size);
+  const Advice advice = advise(session, settings);
+  deliver(settings,
+          settings.format == Format::Json ? advice_json(advice) : advice_text(advice, wants_colour(settings)));
+  return advice.can_fit() ? Exit::Done : Exit::OverBudget;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,17 @@
+#include "app/commands/commands.h"
+#include "app/commands/output.h"
+#include "app/report/report.h"
+
+namespace onnx_mem {
+
+Exit run_tensors(const Invocation& invocation) {
+  const Settings settings = single_size_settings(invocation.options);
+  require_format(settings, {Format::Text, Format::Json, Format::Markdown, Format::Csv});
+  Session session(invocation.models, settings.size);
+  const auto rows = list_tensors(session, scenarios_of(settings, {resolve_devices(settings).front()}).front());
+  deliver(settings, settings.format == Format::Json ? tensors_json(rows, session.shaped(session.batch()).assumptions)
+                                                    : tensor_table(rows, settings.format));
+  return Exit::Done;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,125 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analyzer/ir/text.h"
+#include "app/report/phrases.h"
+#include "app/report/report.h"
+#include "app/report/table.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr std::size_t kShownDifferences = 10;
+
+// One row for each result and device, in bytes, for other programs.
+std::string as_csv(const Findings& findings) {
+  Table table({"model", "input", "mode", "runtime", "precision", "remat", "exact", "parameters", "flops", "peak_bytes",
+               "activation_peak_bytes", "device", "required_bytes", "verdict", "max_batch", "safe_batch", "error"},
+              std::string(17, 'l'));
+  const auto count = [](std::optional<std::int64_t> value) { return value ? std::to_string(*value) : ""; };
+  for (const Result& result : findings.results) {
+    const Scenario& scenario = result.scenario;
+    for (const DeviceResult& fit : result.devices) {
+      table.add({result.model, inputs_text(result), word_of("mode", scenario.mode),
+                 word_of("runtime", scenario.runtime), word_of("precision", scenario.precision),
+                 word_of("remat", scenario.settings.remat), result.exact ? "true" : "false", count(result.parameters),
+                 fmt::format("{:.0f}", result.flops), count(result.peak()), count(result.timeline.activation_peak),
+                 fit.device.id, count(fit.need.central), std::string(name_of(fit.verdict)), count(fit.max_batch),
+                 count(fit.safe_batch)});
+    }
+  }
+  for (const Failure& failure : findings.failures) {
+    Strings row(17);
+    row.front() = failure.model;
+    row.back() = failure.message;
+    table.add(row);
+  }
+  return table.render(Format::Csv);
+}
+
+// The results of one scenario. Those of one model and size, under different runtimes, share a row.
+std::string scenario_table(const std::vector<const Result*>& results, Format format) {
+  Strings ids;
+  for (const Result* result : results) {
+    for (const DeviceResult& fit : result->devices) {
+      if (std::ranges::find(ids, fit.device.id) == ids.end()) ids.push_back(fit.device.id);
+    }
+  }
+  Strings header{"model", "input", "parameters", "FLOPs", "peak", "ratio"};
+  const std::size_t fixed = header.size();
+  header.insert(header.end(), ids.begin(), ids.end());
+  std::vector<Strings> rows;
+  for (const Result* result : results) {
+    const bool continues = !rows.empty() && result->devices.front().device.id != ids.front();
+    if (!continues) {
+      rows.push_back({result->model, inputs_text(*result), format_count(static_cast<double>(result->parameters)),
+                      format_count(result->flops), peak_text(*result),
+                      fmt::format("{:.2f}", ratio(result->peak(), std::max<Bytes>(results.front()->peak(), 1)))});
+      rows.back().resize(header.size());
+    }
+    for (const DeviceResult& fit : result->devices) {
+      rows.back()[fixed + static_cast<std::size_t>(std::ranges::find(ids, fit.device.id) - ids.begin())] =
+          batch_cell(fit) + (fit.device.replicas > 1 && fit.safe_batch > 0
+                                 ? fmt::format(" ({})", checked_mul(*fit.safe_batch, fit.device.replicas))
+                                 : "");
+    }
+  }
+  Table table(header, "ll" + std::string(header.size() - 2, 'r'));
+  for (Strings& row : rows) table.add(std::move(row));
+  return table.render(format);
+}
+
+std::string difference_table(const Result& first, const Result& second, Format format) {
+  std::map<std::string, std::pair<Bytes, Bytes>> by_module;
+  for (const Share& share : first.by_module) by_module[share.name].first = share.bytes;
+  for (const Share& share : second.by_module) by_module[share.name].second = share.bytes;
+  std::vector<std::pair<std::string, std::pair<Bytes, Bytes>>> rows(by_module.begin(), by_module.end());
+  std::ranges::stable_sort(rows, std::greater(),
+                           [](const auto& row) { return std::abs(row.second.second - row.second.first); });
+  rows.resize(std::min(rows.size(), kShownDifferences));
+  Table table({"module", "first", "second", "change"}, "lrrr");
+  for (const auto& [name, bytes] : rows) {
+    table.add({name, format_bytes(bytes.first), format_bytes(bytes.second),
+               (bytes.second > bytes.first ? "+" : "") + format_bytes(bytes.second - bytes.first)});
+  }
+  return table.render(format);
+}
+
+}  // namespace
+
+std::string comparison_table(const Findings& findings, Format format) {
+  if (format == Format::Csv) return as_csv(findings);
+  const auto line = [&](const std::string& text) {
+    return format == Format::Markdown ? markdown_text(text) + "\n\n" : wrapped(printable(text), 2);
+  };
+  std::vector<std::vector<const Result*>> groups;
+  for (const Result& result : findings.results) {
+    auto group = std::ranges::find(groups, result.scenario.label,
+                                   [](const auto& members) { return members.front()->scenario.label; });
+    (group != groups.end() ? *group : groups.emplace_back()).push_back(&result);
+  }
+  std::string text;
+  for (const auto& group : groups)
+    text += line(group.front()->scenario.label + ": the peak, and the largest batch that fits on each device") +
+            scenario_table(group, format) + "\n";
+  if (!groups.empty()) {
+    std::vector<const Result*> pair = groups.back();
+    std::erase_if(pair, [&](const Result* result) {
+      return result->devices.front().device.id != groups.back().front()->devices.front().device.id;
+    });
+    if (pair.size() == 2 && pair[0]->model != pair[1]->model) {
+      text += line(pair[0]->scenario.label + ": the largest differences at the peak") +
+              difference_table(*pair[0], *pair[1], format) + "\n";
+    }
+    text += line(fmt::format("{}   ≤ an upper bound   (in all replicas)", kBatchLegend));
+  }
+  for (const std::string& note : findings.notes) text += line(note);
+  for (const Failure& failure : findings.failures) text += line("not analyzed: " + failure.message);
+  if (groups.empty()) return text;
+  for (const std::string& said : split(trimmed(assumptions_section(findings.results)), '\n'))
+    text += (format == Format::Markdown ? markdown_text(said) : said) + "\n";
+  return text;
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,159 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "analyzer/ir/text.h"
+#include "app/report/phrases.h"
+#include "app/report/report.h"
+#include "app/report/table.h"
+#include "devices/tiling.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr std::size_t kShownShares = 5;
+constexpr std::size_t kShownCurvePoints = 6;
+
+std::string percent(Bytes part, Bytes whole) {
+  return fmt::format("{:.0f}%", 100 * ratio(part, std::max<Bytes>(whole, 1)));
+}
+
+std::string summary(const Result& result) {
+  const Scenario& scenario = result.scenario;
+  std::string text = fmt::format("{}, runtime {}: peak {}{}\n", scenario.label, name_of(scenario.runtime),
+                                 peak_text(result), result.exact ? "" : " (an upper bound)");
+  Strings parts;
+  for (const Role role : {Role::Weight, Role::Activation, Role::Gradient, Role::Optimizer}) {
+    if (result.at_peak(role) > 0)
+      parts.push_back(fmt::format("{} {}", name_of(role), format_bytes(result.at_peak(role))));
+  }
+  text += fmt::format("  {}\n", fmt::join(parts, ", "));
+  if (scenario.trains())
+    text += fmt::format("  {} of {} parameters train\n", format_count(static_cast<double>(result.trainable_parameters)),
+                        format_count(static_cast<double>(result.parameters)));
+  if (result.arena)
+    text += fmt::format("  activations pack into {}; the lower bound is {}\n", format_bytes(result.arena->size),
+                        format_bytes(result.arena->lower_bound));
+  if (result.runtime_arena)
+    text += fmt::format("  the arena grows to {}, of which {} is in use\n",
+                        format_bytes(result.runtime_arena->reserved), format_bytes(result.runtime_arena->in_use));
+  if (result.padding) {
+    text +=
+        fmt::format("  tile padding is {} ({}); batches of {}n waste none on the batch, and {}n little on channels\n",
+                    format_bytes(*result.padding), percent(*result.padding, result.peak()), kTileHeight, kTileWidth);
+  }
+  return text;
+}
+
+std::string device_section(const Result& result, bool colour) {
+  Table table({"device", "usable", "needs", "range", "safe batch", "max batch", "verdict"}, "lrrrrrl");
+  for (const DeviceResult& fit : result.devices) {
+    const auto batch = [&](std::optional<std::int64_t> each) -> std::string {
+      if (!each) return "fixed";
+      return fit.device.replicas > 1 ? fmt::format("{} ({} in all)", *each, checked_mul(*each, fit.device.replicas))
+                                     : std::to_string(*each);
+    };
+    table.add({fit.device.id, format_bytes(fit.device.capacity), format_bytes(fit.need.central),
+               fmt::format("{} to {}", format_bytes(fit.need.low), format_bytes(fit.need.high)), batch(fit.safe_batch),
+               batch(fit.max_batch),
+               fmt::format("{}{}", name_of(fit.verdict), fit.lacks.empty() ? "" : ", but no " + fit.lacks)});
+  }
+  const Strings lines = split(table.render(Format::Text), '\n');
+  std::string text = lines.front() + "\n";
+  for (std::size_t index = 0; index < result.devices.size(); ++index)
+    text += painted(lines[index + 1], result.devices[index].verdict, colour) + "\n";
+  return text + wrapped(fmt::format("evidence: {}", evidence_for(result.scenario.runtime)), 2);
+}
+
+std::string shares_section(const Result& result) {
+  Table table({"at the peak, by module", "", "", "by operator", "", ""}, "lrrlrr");
+  for (std::size_t rank = 0; rank <= kShownShares; ++rank) {
+    Strings row;
+    for (const std::vector<Share>* shares : {&result.by_module, &result.by_operator}) {
+      Share share = rank < shares->size() ? (*shares)[rank] : Share();
+      if (rank == kShownShares && shares->size() > rank + 1) {
+        share = {fmt::format("{} others", shares->size() - rank)};
+        for (const Share& other : std::span(*shares).subspan(rank)) share.bytes += other.bytes;
+      }
+      const bool shown = rank < shares->size();
+      row.insert(row.end(), {"  " + shortened(share.name, 32), shown ? format_bytes(share.bytes) : "",
+                             shown ? percent(share.bytes, result.peak()) : ""});
+    }
+    table.add(row);
+  }
+  return table.render(Format::Text);
+}
+
+std::string remat_section(const Result& result) {
+  const RematResult& remat = result.remat;
+  std::string text = fmt::format("\nremat: {:.1f}% of the forward FLOPs run again, moving {}\n",
+                                 100 * remat.recompute_fraction, format_bytes(remat.recomputed_bytes));
+  if (!remat.budget_met) {
+    text +=
+        wrapped(fmt::format("no plan meets {}. The lowest peak is {}, set by {} in the {} pass; {} of it is weights "
+                            "and optimizer state.",
+                            remat.budget ? format_bytes(*remat.budget) : printable(result.devices.front().device.id),
+                            format_bytes(result.peak()), printable(result.peak_node), name_of(result.peak_phase),
+                            format_bytes(result.at_peak(Role::Weight) + result.at_peak(Role::Optimizer))),
+                2);
+  }
+  if (remat.curve.size() > 1) {
+    Table table({"", "peak", "recomputed", "lower bound"}, "lrrr");
+    const std::size_t shown = std::min(remat.curve.size(), kShownCurvePoints);
+    for (std::size_t row = 0; row < shown; ++row) {
+      const CurvePoint& point = remat.curve[row * (remat.curve.size() - 1) / (shown - 1)];
+      table.add({"", format_bytes(point.peak), fmt::format("{:.1f}%", 100 * point.recompute_fraction),
+                 fmt::format("{:.1f}%", 100 * point.lower_bound)});
+    }
+    text += table.render(Format::Text);
+  }
+  if (const std::string snippet = plan_snippet(remat.plan); !snippet.empty()) return text + "\n" + snippet;
+  for (const Segment& segment : remat.plan)
+    text +=
+        fmt::format("  checkpoint from {} to {}\n", printable(segment.first_tensor), printable(segment.last_tensor));
+  return text;
+}
+
+std::string shell_word(const std::string& word) {
+  const std::string text = printable(word);
+  if (text.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-") == std::string::npos)
+    return text;
+  return fmt::format("'{}'", fmt::join(split(text, '\''), "'\\''"));
+}
+
+}  // namespace
+
+std::string detail_text(const Result& result, bool colour) {
+  std::string text = fmt::format("{}\n{}\n{}\n{}\n{}", heading(result, colour), summary(result),
+                                 device_section(result, colour), peak_section(result, 5), shares_section(result));
+  if (result.scenario.settings.remat != Remat::None) text += remat_section(result);
+  if (result.host) text += host_section(*result.host, colour);
+  return text + "\n" + assumptions_section({result});
+}
+
+std::string advice_text(const Advice& advice, bool colour) {
+  const Result& result = advice.result;
+  const DeviceResult& fit = result.devices.front();
+  std::string text =
+      fmt::format("{}\n{}\n{}\n", heading(result, colour), summary(result), device_section(result, colour));
+  if (result.resolution) {
+    const auto size = advice.max_resolution;
+    text += fmt::format("largest resolution that fits at batch {}: {}\n", result.batch.value_or(1),
+                        size ? fmt::format("{}x{}", size->height, size->width) : "none");
+  }
+  if (fit.safe_batch) text += fmt::format("largest batch that fits at this size: {}\n", *fit.safe_batch);
+  if (!advice.fits())
+    text += advice.can_fit() ? "\nwhat makes it fit, cheapest first:\n"
+                             : "\nnothing that was tried makes it fit for certain\n";
+  for (const Remedy& remedy : advice.remedies) {
+    Strings words;
+    std::ranges::transform(remedy.flags, std::back_inserter(words), shell_word);
+    text += fmt::format("  {}  {:>9}  {}\n{:20}{}: {}\n",
+                        painted(fmt::format("{:<5}", name_of(remedy.verdict)), remedy.verdict, colour),
+                        format_bytes(remedy.peak), fmt::join(words, " "), "", remedy.description, remedy.cost);
+  }
+  if (result.host) text += host_section(*result.host, colour);
+  return text + "\n" + assumptions_section({result});
+}
+
+}  // namespace onnx_mem

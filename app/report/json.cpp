@@ -1,0 +1,197 @@
+#include <nlohmann/json.hpp>
+
+#include "app/report/phrases.h"
+#include "app/report/report.h"
+#include "devices/tiling.h"
+
+namespace onnx_mem {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kSchema = 1;
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json resolution_json(const std::optional<Resolution>& size) {
+  return size ? Json::array({size->height, size->width}) : Json();
+}
+
+template <typename T, typename Convert>
+Json array_of(const std::vector<T>& items, Convert convert) {
+  Json array = Json::array();
+  for (const T& item : items) array.push_back(convert(item));
+  return array;
+}
+
+// ASCII only, so that no name from a model reaches a terminal as a control character.
+std::string dump(const Json& json) { return json.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n"; }
+
+Json tensor_json(const TensorRow& row) {
+  Json json{{"name", row.name},          {"dtype", name_of(row.type.dtype)},
+            {"shape", row.type.shape},   {"bytes", row.bytes},
+            {"exact", row.type.exact},   {"kind", name_of(row.type.kind)},
+            {"role", name_of(row.role)}, {"module", row.module}};
+  if (row.type.kind == Kind::Sequence)
+    json["elements"] = array_of(row.type.elements, [](const Element& element) { return element.shape; });
+  if (row.live) json.update({{"begin", row.live->first}, {"end", row.live->second}});
+  if (!row.view_of.empty()) json["view_of"] = row.view_of;
+  return json;
+}
+
+Json share_json(const Share& share) { return {{"name", share.name}, {"bytes", share.bytes}}; }
+
+Json device_json(const Device& device) {
+  return {{"id", device.id},
+          {"name", device.name},
+          {"kind", device.tpu ? "tpu" : "gpu"},
+          {"capacity_bytes", device.capacity},
+          {"replicas", device.replicas},
+          {"lacks", device.lacks}};
+}
+
+Json fit_json(const DeviceResult& fit) {
+  Json json = device_json(fit.device);
+  json.update(
+      {{"required_bytes", fit.need.central},
+       {"required_low_bytes", fit.need.low},
+       {"required_high_bytes", fit.need.high},
+       {"reserved_bytes", fit.need.reserved},
+       {"verdict", name_of(fit.verdict)},
+       {"supported", fit.lacks.empty()},
+       {"max_batch", or_null(fit.max_batch)},
+       {"safe_batch", or_null(fit.safe_batch)},
+       {"safe_batch_in_all", fit.safe_batch ? Json(checked_mul(*fit.safe_batch, fit.device.replicas)) : Json()}});
+  return json;
+}
+
+Json remat_json(const RematResult& remat) {
+  const auto segment_json = [](const Segment& segment) {
+    return Json{
+        {"modules", segment.modules}, {"first_tensor", segment.first_tensor}, {"last_tensor", segment.last_tensor}};
+  };
+  const auto point_json = [](const CurvePoint& point) {
+    return Json{{"peak_bytes", point.peak},
+                {"recompute_fraction", point.recompute_fraction},
+                {"lower_bound_fraction", point.lower_bound}};
+  };
+  return {{"recompute_fraction", remat.recompute_fraction},
+          {"recomputed_bytes", remat.recomputed_bytes},
+          {"budget_bytes", or_null(remat.budget)},
+          {"budget_met", remat.budget_met},
+          {"lowest_peak_bytes", or_null(remat.lowest_peak)},
+          {"segments", array_of(remat.plan, segment_json)},
+          {"snippet", plan_snippet(remat.plan)},
+          {"curve", array_of(remat.curve, point_json)}};
+}
+
+Json host_json(const HostReport& host) {
+  const auto choice_json = [](const HostChoice& choice) {
+    return Json{{"name", choice.name},
+                {"bytes", choice.bytes},
+                {"verdict", choice.verdict ? Json(name_of(*choice.verdict)) : Json()}};
+  };
+  return {{"ram_bytes", or_null(host.ram)},
+          {"parts", array_of(host.parts, [](const HostPart& part) { return share_json({part.name, part.bytes}); })},
+          {"choices", array_of(host.choices, choice_json)},
+          {"assumptions", host.assumptions}};
+}
+
+Json alternative_json(const Alternative& alternative) {
+  Json verdicts = Json::object();
+  for (const auto& [device, verdict] : alternative.verdicts) verdicts[device] = name_of(verdict);
+  return {{"flag", alternative.flag}, {"peak_bytes", alternative.peak}, {"verdicts", verdicts}};
+}
+
+Json result_json(const Result& result) {
+  const Scenario& scenario = result.scenario;
+  Json inputs = Json::object();
+  for (const NamedShape& input : result.inputs) inputs[input.name] = input.shape;
+  Json at_peak;
+  Json timeline;
+  for (const Role role : {Role::Weight, Role::Activation, Role::Gradient, Role::Optimizer}) {
+    at_peak[std::string(name_of(role))] = result.at_peak(role);
+    if (!result.buffers.empty())
+      timeline[std::string(name_of(role))] =
+          array_of(result.timeline.by_role, [&](const BytesByRole& step) { return bytes_of(step, role); });
+  }
+  Json json{{"model", result.model},
+            {"inputs", inputs},
+            {"batch", or_null(result.batch)},
+            {"resolution", resolution_json(result.resolution)},
+            {"scenario",
+             {{"mode", word_of("mode", scenario.mode)},
+              {"runtime", name_of(scenario.runtime)},
+              {"precision", word_of("precision", scenario.precision)},
+              {"remat", word_of("remat", scenario.settings.remat)},
+              {"label", scenario.label}}},
+            {"exact", result.exact},
+            {"parameters", result.parameters},
+            {"trainable_parameters", result.trainable_parameters},
+            {"flops", result.flops},
+            {"peak_bytes", result.peak()},
+            {"at_peak", at_peak},
+            {"activation_peak_bytes", result.timeline.activation_peak},
+            {"peak_node", result.peak_node},
+            {"peak_step", result.timeline.peak_step},
+            {"peak_phase", name_of(result.peak_phase)},
+            {"peak_tensors", array_of(result.peak_tensors, tensor_json)},
+            {"by_module", array_of(result.by_module, share_json)},
+            {"by_operator", array_of(result.by_operator, share_json)},
+            {"remat", remat_json(result.remat)},
+            {"devices", array_of(result.devices, fit_json)},
+            {"evidence", evidence_for(scenario.runtime)},
+            {"assumptions", result.assumptions},
+            {"alternatives", array_of(result.alternatives, alternative_json)}};
+  if (result.arena) json["arena"] = {{"bytes", result.arena->size}, {"lower_bound_bytes", result.arena->lower_bound}};
+  if (result.runtime_arena)
+    json["runtime_arena"] = {{"in_use_bytes", result.runtime_arena->in_use},
+                             {"reserved_bytes", result.runtime_arena->reserved}};
+  if (result.padding) json["padding"] = {{"wasted_bytes", *result.padding}, {"batch_multiple", kTileHeight}};
+  if (result.host) json["host"] = host_json(*result.host);
+  if (!result.buffers.empty()) {
+    timeline["nodes"] = result.step_names;
+    json.update({{"timeline", timeline}, {"buffers", array_of(result.buffers, tensor_json)}});
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string findings_json(const Findings& findings) {
+  const auto failure_json = [](const Failure& failure) {
+    return Json{{"model", failure.model}, {"message", failure.message}, {"help", failure.help}};
+  };
+  return dump({{"schema", kSchema},
+               {"results", array_of(findings.results, result_json)},
+               {"errors", array_of(findings.failures, failure_json)},
+               {"notes", findings.notes}});
+}
+
+std::string advice_json(const Advice& advice) {
+  const auto remedy_json = [](const Remedy& remedy) {
+    return Json{{"flags", remedy.flags},     {"description", remedy.description}, {"cost", remedy.cost},
+                {"peak_bytes", remedy.peak}, {"required_bytes", remedy.required}, {"verdict", name_of(remedy.verdict)}};
+  };
+  const DeviceResult& fit = advice.result.devices.front();
+  return dump({{"schema", kSchema},
+               {"result", result_json(advice.result)},
+               {"fits", advice.fits()},
+               {"max_batch", or_null(fit.max_batch)},
+               {"safe_batch", or_null(fit.safe_batch)},
+               {"max_resolution", resolution_json(advice.max_resolution)},
+               {"changes", array_of(advice.remedies, remedy_json)}});
+}
+
+std::string tensors_json(const std::vector<TensorRow>& rows, const Strings& assumptions) {
+  return dump({{"schema", kSchema}, {"tensors", array_of(rows, tensor_json)}, {"assumptions", assumptions}});
+}
+
+std::string devices_json(const std::vector<Device>& devices) {
+  return dump({{"schema", kSchema}, {"devices", array_of(devices, device_json)}});
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,138 @@
+#include "app/report/phrases.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "analyzer/ir/text.h"
+#include "app/report/table.h"
+
+namespace onnx_mem {
+namespace {
+
+constexpr std::size_t kSparkWidth = 24;
+
+std::string sparkline(const Timeline& timeline) {
+  constexpr std::array kBars{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+  const std::size_t steps = timeline.total.size();
+  const std::size_t width = std::min(steps, kSparkWidth);
+  std::string line;
+  for (std::size_t column = 0; column < width; ++column) {
+    const std::size_t begin = column * steps / width;
+    const Bytes most =
+        std::ranges::max(std::span(timeline.total).subspan(begin, ((column + 1) * steps / width) - begin));
+    line += kBars[static_cast<std::size_t>(ratio(most, std::max<Bytes>(timeline.peak(), 1)) * (kBars.size() - 1))];
+  }
+  return line;
+}
+
+}  // namespace
+
+std::string format_count(double count) {
+  for (const auto& [unit, name] : {std::pair{1e12, "T"}, {1e9, "G"}, {1e6, "M"}, {1e3, "k"}}) {
+    if (count >= unit) return fmt::format("{:.1f} {}", count / unit, name);
+  }
+  return fmt::format("{:.0f}", count);
+}
+
+std::string peak_text(const Result& result) { return (result.exact ? "" : "≤ ") + format_bytes(result.peak()); }
+
+// The batch that is safe to spend quota on, not the one at the central estimate.
+std::string batch_cell(const DeviceResult& fit) {
+  if (!fit.lacks.empty()) return "–";
+  if (!fit.safe_batch) return std::string(name_of(fit.verdict));
+  if (*fit.safe_batch >= 1'000'000) return "1M+";
+  if (*fit.safe_batch > 0) return std::to_string(*fit.safe_batch);
+  return fit.max_batch > 0 || fit.verdict == Verdict::Tight ? "1~" : "✗";
+}
+
+std::string inputs_text(const Result& result) {
+  Strings parts;
+  for (const NamedShape& input : std::span(result.inputs).first(std::min<std::size_t>(result.inputs.size(), 2))) {
+    parts.push_back(result.inputs.size() == 1 ? to_text(input.shape)
+                                              : fmt::format("{}:{}", input.name, to_text(input.shape)));
+  }
+  if (result.inputs.size() > 2) parts.push_back(fmt::format("and {} more", result.inputs.size() - 2));
+  return fmt::format("{}", fmt::join(parts, " "));
+}
+
+std::string heading(const Result& result, bool colour) {
+  const std::string name = printable(result.model);
+  return wrapped(fmt::format("{}   {} parameters   input {}", colour ? "\x1b[1m" + name + "\x1b[0m" : name,
+                             format_count(static_cast<double>(result.parameters)), printable(inputs_text(result))),
+                 2);
+}
+
+std::string painted(std::string_view text, Verdict verdict, bool colour) {
+  constexpr std::array kCodes{32, 33, 31};  // green, yellow, red
+  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", kCodes[static_cast<std::size_t>(verdict)], text) : std::string(text);
+}
+
+std::string peak_section(const Result& result, std::size_t tensors) {
+  const std::string phase = result.peak_phase == Phase::Forward || result.peak_phase == Phase::Optimizer
+                                ? ""
+                                : fmt::format(" ({})", name_of(result.peak_phase));
+  Table table({}, "lrlll");
+  for (const TensorRow& row : std::span(result.peak_tensors).first(std::min(tensors, result.peak_tensors.size()))) {
+    table.add({"", format_bytes(row.bytes), std::string(name_of(row.type.dtype)), to_text(row.type.shape),
+               shortened(row.name, 54)});
+  }
+  return fmt::format("{}  peak at {}{}\n{}", sparkline(result.timeline), shortened(printable(result.peak_node), 52),
+                     phase, table.render(Format::Text));
+}
+
+std::string host_section(const HostReport& host, bool colour) {
+  std::string text = host.ram ? fmt::format("\nhost RAM, of {} (an estimate)\n", format_bytes(*host.ram))
+                              : "\nhost RAM (an estimate)\n";
+  for (const HostPart& part : host.parts) text += fmt::format("  {:>10}  {}\n", format_bytes(part.bytes), part.name);
+  for (const HostChoice& choice : host.choices) {
+    text += fmt::format("  {:>10}  in all, {}{}\n", format_bytes(choice.bytes), choice.name,
+                        choice.verdict ? ": " + painted(name_of(*choice.verdict), *choice.verdict, colour) : "");
+  }
+  for (const std::string& assumption : host.assumptions) text += wrapped("- " + assumption, 2);
+  return text;
+}
+
+std::string assumptions_section(const std::vector<Result>& results) {
+  Strings lines;
+  const auto say = [&](const std::string& line) {
+    if (std::ranges::find(lines, line) == lines.end()) lines.push_back(line);
+  };
+  for (const Result& result : results) {
+    std::ranges::for_each(result.assumptions, say);
+    for (const Alternative& other : result.alternatives) {
+      Strings verdicts;
+      for (const auto& [device, verdict] : other.verdicts)
+        verdicts.push_back(fmt::format("{} {}", device, name_of(verdict)));
+      say(fmt::format("with {}, {} would peak at {}: {}", other.flag, result.scenario.label, format_bytes(other.peak),
+                      listing(verdicts)));
+    }
+  }
+  if (std::ranges::none_of(results, [](const Result& result) { return result.host.has_value(); }))
+    say("host RAM is not counted; --shuffle-buffer and --dataset add it");
+  std::string text = "assumed:\n";
+  for (const std::string& line : lines) text += wrapped("- " + printable(line), 2);
+  return text;
+}
+
+std::string plan_snippet(const Plan& plan) {
+  if (plan.empty() || plan.front().modules.empty()) return "";
+  std::string text =
+      "import onnx_mem\n\n# Checkpointing updates BatchNorm's running statistics twice a "
+      "step.\nonnx_mem.apply_plan(model, [\n   ";
+  std::size_t column = 3;
+  for (const Segment& segment : plan) {
+    for (std::size_t index = 0; index < segment.modules.size(); ++index) {
+      // fmt's escapes are valid in Python's string literals too.
+      const std::string item = fmt::format(" {}{:?}{},", index == 0 ? "[" : "", segment.modules[index],
+                                           index + 1 == segment.modules.size() ? "]" : "");
+      if (column > 3 && column + item.size() > kScreenWidth) text += "\n" + std::string(column = 3, ' ');
+      text += item;
+      column += item.size();
+    }
+  }
+  return text + "\n])\n";
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "app/analysis/advice.h"
+#include "app/analysis/overview.h"
+
+// Results as text, tables, JSON and HTML.
+namespace onnx_mem {
+
+std::string overview_text(const Findings& findings, bool colour);
+std::string detail_text(const Result& result, bool colour);
+std::string advice_text(const Advice& advice, bool colour);
+// In text, Markdown or CSV.
+std::string comparison_table(const Findings& findings, Format format);
+std::string tensor_table(const std::vector<TensorRow>& rows, Format format);
+std::string device_table(const std::vector<Device>& devices, Format format);
+
+std::string findings_json(const Findings& findings);
+std::string advice_json(const Advice& advice);
+std::string tensors_json(const std::vector<TensorRow>& rows, const Strings& assumptions);
+std::string devices_json(const std::vector<Device>& devices);
+std::string findings_html(const Findings& findings);
+
+}  // namespace onnx_mem
