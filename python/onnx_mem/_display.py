@@ -64,7 +64,7 @@ def _largest_batch(device: Device | None) -> str:
         return ""
     if not device.supported:
         return "n/a"
-    return _marked(device.verdict, "" if device.max_batch is None else str(device.max_batch))
+    return _marked(device.verdict, "" if device.safe_batch is None else str(device.safe_batch))
 
 
 def _device_row(device: Device) -> list[str]:
@@ -101,7 +101,7 @@ def report_html(report: Report) -> str:
     )
     table = _table(("model", "input", "scenario", "runtime", "peak", "", *devices.values()), rows)
     legend = " &nbsp; ".join(map(_swatch, _KIND_COLORS))
-    return f"<div>{table}<p>{legend}. Under each device: its largest batch, and its verdict.</p>{errors}</div>"
+    return f"<div>{table}<p>{legend}. Under each device: the largest batch that fits, and the verdict at this size.</p>{errors}</div>"
 
 
 def advice_html(advice: Advice) -> str:

@@ -27,6 +27,7 @@ const color = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const count = (number) => number.toLocaleString("en-US");
 const percent = (fraction) => `${(100 * fraction).toFixed(fraction > 0 && fraction < 0.1 ? 1 : 0)}%`;
 const spell = (shape) => (shape?.length ? shape.join("×") : "scalar");
+const totalBytes = (parts) => parts.reduce((sum, { bytes }) => sum + bytes, 0);
 const distinct = (values) => [...new Set(values)];
 const varies = (read) => distinct(results.map(read)).length > 1;
 const labelOf = ({ scenario }) => scenario.label ?? `${scenario.mode} ${scenario.precision}`;
@@ -112,11 +113,16 @@ function drawChart(id, config) {
   new Chart(byId(id), config);
 }
 
-/** An axis from zero, whose ticks are round in binary units. */
-function byteAxis(highest, text) {
-  const stepSize = 2 ** Math.max(0, Math.ceil(Math.log2(highest / 8)));
-  const ticks = { stepSize, includeBounds: false, callback: (bytes) => size(bytes).replace(/\.0+ /, " ") };
-  return { type: "linear", min: 0, max: highest, ticks, title: { display: Boolean(text), text } };
+/** An axis whose ticks are round in binary units. */
+function byteAxis(lowest, max, text) {
+  const step = 2 ** Math.max(0, Math.ceil(Math.log2((max - lowest) / 8)));
+  const min = step * Math.floor(lowest / step);
+  const afterBuildTicks = (axis) => {
+    const length = Math.floor((max - min) / step) + 1;
+    axis.ticks = Array.from({ length }, (_, index) => ({ value: min + index * step }));
+  };
+  const ticks = { callback: (bytes) => size(bytes).replace(/\.0+ /, " ") };
+  return { type: "linear", min, max, afterBuildTicks, ticks, title: { display: Boolean(text), text } };
 }
 
 function stroke(context, style, dash, from, to) {
@@ -142,9 +148,9 @@ function batchCell(placement) {
   if (!placement) return cell("");
   const { result, device } = placement;
   if (device.supported === false) return Object.assign(cell("number muted", "n/a"), { title: "lacks this precision" });
-  const node = cell(`number ${device.verdict}`, `${device.max_batch ?? ""} ${MARKS[device.verdict]}`);
+  const node = cell(`number ${device.verdict}`, `${device.safe_batch ?? ""} ${MARKS[device.verdict]}`);
   node.title = `needs ${size(device.required_bytes)} under ${result.scenario.runtime}`;
-  if (device.safe_batch != null) node.title += `; batch ${device.safe_batch} is safe`;
+  if (device.max_batch != null) node.title += `; up to batch ${device.max_batch} may fit`;
   return pickable(node, () => select(result));
 }
 
@@ -310,8 +316,14 @@ function drawTimelineChart() {
     options: {
       normalized: true,
       interaction: { mode: "index", intersect: false },
-      scales: { x: { ...x, ticks: { precision: 0, includeBounds: false } }, y: { ...byteAxis(highest), stacked: true } },
-      plugins: { legend: { display: false }, tooltip: { callbacks, itemSort: (a, b) => b.datasetIndex - a.datasetIndex } },
+      scales: {
+        x: { ...x, ticks: { precision: 0, includeBounds: false } },
+        y: { ...byteAxis(0, highest), stacked: true },
+      },
+      plugins: {
+        legend: { display: false },
+        tooltip: { callbacks, itemSort: (a, b) => b.datasetIndex - a.datasetIndex },
+      },
     },
   });
 }
@@ -372,7 +384,7 @@ function drawBreakdown() {
   const parts = [...(view.result[key] ?? [])].sort((a, b) => b.bytes - a.bytes);
   if (!reveal("breakdown", parts.length)) return;
   const tail = parts.length > BREAKDOWN_ROWS ? parts.splice(BREAKDOWN_ROWS - 1) : [];
-  if (tail.length) parts.push({ name: `${tail.length} others`, bytes: tail.reduce((sum, { bytes }) => sum + bytes, 0) });
+  if (tail.length) parts.push({ name: `${tail.length} others`, bytes: totalBytes(tail) });
   const largest = Math.max(1, ...parts.map(({ bytes }) => bytes));
   const draw = ({ name, bytes }) =>
     row(
@@ -409,10 +421,14 @@ function drawDevices() {
 }
 
 function drawRematCurve(result, curve) {
-  const line = (label, field, style) => ({
+  const peaks = [result.peak_bytes, curve[0].peak_bytes, curve.at(-1).peak_bytes];
+  const line = (label, field, shade, style) => ({
     label,
     data: curve.map((point) => ({ x: point.peak_bytes, y: point[field] })),
-    backgroundColor: style.borderColor,
+    backgroundColor: color(shade),
+    borderColor: color(shade),
+    borderWidth: 2,
+    pointRadius: 0,
     showLine: true,
     ...style,
   });
@@ -420,8 +436,8 @@ function drawRematCurve(result, curve) {
   const datasets = [
     { label: "this result", data: here, backgroundColor: color("gradients"), pointRadius: 6, pointHoverRadius: 7 },
     // A plan serves every budget from its own peak up to the next plan's.
-    line("cheapest plan", "recompute_fraction", { borderColor: color("activations"), borderWidth: 2, pointRadius: 2, stepped: "before" }),
-    line("lower bound", "lower_bound_fraction", { borderColor: color("weights"), borderWidth: 1.5, pointRadius: 0, borderDash: [4, 4] }),
+    line("cheapest plan", "recompute_fraction", "activations", { stepped: "before", pointRadius: 1.5 }),
+    line("lower bound", "lower_bound_fraction", "weights", { borderDash: [4, 4] }),
   ];
   const label = ({ dataset, raw }) => ` ${dataset.label}: ${size(raw.x)}, ${percent(raw.y)} recomputed`;
   const title = { display: true, text: "forward FLOPs recomputed" };
@@ -432,10 +448,13 @@ function drawRematCurve(result, curve) {
       clip: false,
       interaction: { mode: "nearest", intersect: false },
       scales: {
-        x: byteAxis(1.04 * Math.max(result.peak_bytes, curve.at(-1).peak_bytes), "peak"),
+        x: byteAxis(0.98 * Math.min(...peaks), 1.02 * Math.max(...peaks), "peak"),
         y: { min: 0, title, ticks: { callback: percent } },
       },
-      plugins: { legend: { align: "end", labels: { boxWidth: 10, boxHeight: 10 } }, tooltip: { callbacks: { label } } },
+      plugins: {
+        legend: { align: "end", labels: { usePointStyle: true, boxWidth: 8, boxHeight: 8 } },
+        tooltip: { callbacks: { label } },
+      },
     },
   });
 }
@@ -516,10 +535,10 @@ function filterTensors(rows = TENSOR_PAGE) {
   const { result, step } = view;
   const words = byId("search").value.toLowerCase().replaceAll("×", "x").split(/\s+/);
   const aliveOnly = result.buffers && byId("alive").checked;
-  const matches = tensors.filter(
-    ({ text, begin, end }) => (!aliveOnly || (begin <= step && step < end)) && words.every((word) => text.includes(word)),
-  );
-  const total = size(matches.reduce((sum, { bytes }) => sum + bytes, 0));
+  const matches = tensors
+    .filter(({ begin, end }) => !aliveOnly || (begin <= step && step < end))
+    .filter(({ text }) => words.every((word) => text.includes(word)));
+  const total = size(totalBytes(matches));
   const draw = (tensor) => row(...TENSOR_COLUMNS.map((column) => column.draw(tensor)));
   view.tensorRows = rows;
   byId("alive-text").textContent = step === result.peak_step ? "alive at the peak" : `alive at step ${step}`;
