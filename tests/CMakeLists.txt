@@ -1,0 +1,23 @@
+option(ONNX_MEM_FUZZ "Build the fuzz targets in place of the tests; needs clang" OFF)
+if(ONNX_MEM_FUZZ)
+  add_subdirectory(fuzz)
+  return()
+endif()
+
+find_package(GTest CONFIG REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp analyzer/*.cpp passes/*.cpp devices/*.cpp app/*.cpp)
+add_executable(onnx-mem-tests ${sources})
+target_link_libraries(onnx-mem-tests PRIVATE app GTest::gtest_main ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+target_compile_definitions(onnx-mem-tests PRIVATE ONNX_MEM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# The time goes into compiling the tests, not into running them.
+target_compile_options(onnx-mem-tests PRIVATE -O0)
+
+include(GoogleTest)
+gtest_discover_tests(onnx-mem-tests DISCOVERY_MODE PRE_TEST)
+
+foreach(suite cli python)
+  add_test(NAME ${suite} COMMAND "${Python_EXECUTABLE}" -m pytest --quiet tests/${suite} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set_tests_properties(${suite} PROPERTIES ENVIRONMENT "ONNX_MEM_BINARY=$<TARGET_FILE:onnx-mem>")
+endforeach()

@@ -1,0 +1,77 @@
+#include <fmt/format.h>
+
+#include "app/analysis/estimator.h"
+#include "tests/support/support.h"
+
+namespace onnx_mem {
+namespace {
+
+// One sample model in one scenario.
+class Sample : public testing::TestWithParam<std::tuple<const char*, const char*>> {
+ protected:
+  static Scenario scenario() { return scenario_of(std::get<1>(GetParam())); }
+
+  static Session session_at(std::int64_t batch) {
+    return Session({fmt::format(ONNX_MEM_SOURCE_DIR "/samples/{}.onnx", std::get<0>(GetParam()))}, {.batch = batch});
+  }
+
+  static Result direct(std::int64_t batch, Detail detail = Detail::Verdicts) {
+    Session session = session_at(batch);
+    return analyze(session, scenario(), detail);
+  }
+};
+
+TEST_P(Sample, ASolvedBatchEqualsADirectAnalysis) {
+  const Scenario asked = scenario();
+  Session session = session_at(2);
+  Estimator estimator(session, asked, direct(2).remat.plan);
+  for (const std::int64_t batch : {1, 5, 33, 200}) {
+    const Requirement solved = estimator.requirement(batch, asked.devices[0]);
+    const Requirement need = direct(batch).devices[0].need;
+    EXPECT_EQ(solved.central, need.central) << "batch " << batch;
+    EXPECT_EQ(solved.high, need.high) << "batch " << batch;
+  }
+}
+
+TEST_P(Sample, TheLargestBatchesAreAtTheEdgeOfTheDevice) {
+  const DeviceResult fit = direct(1, Detail::Batches).devices[0];
+  const std::int64_t most = fit.max_batch.value_or(0);
+  const std::int64_t safe = fit.safe_batch.value_or(0);
+  ASSERT_GT(safe, 0);
+  EXPECT_LE(direct(most).devices[0].need.central, fit.device.capacity);
+  EXPECT_GT(direct(most + 1).devices[0].need.central, fit.device.capacity);
+  EXPECT_EQ(direct(safe).devices[0].verdict, Verdict::Fits);
+  EXPECT_NE(direct(safe + 1).devices[0].verdict, Verdict::Fits);
+}
+
+TEST_P(Sample, EveryByteAtThePeakHasAModuleAndAnOperator) {
+  const Result result = direct(4);
+  for (const std::vector<Share>& shares : {result.by_module, result.by_operator}) {
+    Bytes total = 0;
+    for (const Share& share : shares) total += share.bytes;
+    EXPECT_EQ(total, result.peak());
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Scenarios, Sample,
+                         testing::Combine(testing::Values("resnet50", "unet", "vit_base"),
+                                          testing::Values("--device t4", "--runtime onnxruntime --device t4",
+                                                          "--mode train --device t4",
+                                                          "--mode train --precision amp --remat blocks --device l4",
+                                                          "--mode train --precision amp --device tpu-v3")));
+
+TEST(Estimator, DoesNotDrawALineThroughASizeThatIsQuadraticInTheBatch) {
+  const std::string model = "g (float[n,8] x) => (y) { t = Transpose(x)  y = MatMul(x, t) }";
+  const Scenario scenario = scenario_of("--device t4");
+  Session session = session_of(model, "--batch 2");
+  EXPECT_EQ(Estimator(session, scenario, {}).requirement(5000, scenario.devices[0]).central,
+            analyzed(model, "--batch 5000 --device t4").devices[0].need.central);
+}
+
+TEST(Estimator, GivesNoLargestBatchForAModelThatCannotChangeIt) {
+  Session session = session_of("g (float[1,4] x) => (y) <int64 zero = {0}> { y = Gather(x, zero) }");
+  EXPECT_EQ(analyze(session, scenario_of("--device t4"), Detail::Batches).devices[0].max_batch, std::nullopt);
+}
+
+}  // namespace
+}  // namespace onnx_mem

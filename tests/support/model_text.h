@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+// Models in ONNX's text syntax. A weight written as `float[8,8] w = {}` has a shape and no values.
+namespace onnx_mem {
+
+// Headers to put before a graph. One without any gets opset(20).
+std::string opset(int version, const std::string& producer = "");
+inline std::string torchscript(int version = 17) { return opset(version, "pytorch"); }
+
+// The syntax has no metadata, so a node's name stands for it: ["blocks/blocks.0/silu"] is aten.silu in blocks.0.
+// A node without a name gets none, like those that the exporter's optimizer rebuilt.
+inline std::string dynamo() { return opset(20, "dynamo"); }
+
+std::string serialized(const std::string& text);
+
+// The same, with zeros stored in every tensor that has no values.
+std::string serialized_with_payloads(const std::string& text);
+
+}  // namespace onnx_mem
