@@ -51,3 +51,8 @@ add_executable(onnx-mem app/main.cpp)
 target_link_libraries(onnx-mem PRIVATE app)
 
 include(cmake/Install.cmake OPTIONAL)
+
+if(ONNX_MEM_TESTS AND EXISTS "${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt")
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,18 +1,17 @@
 #include "devices/block_pool.h"
 
-#include <algorithm>
-
 namespace onnx_mem {
 
 void BlockPool::list(int block) {
-  const Free entry{blocks_[block].size, blocks_[block].address, block};
-  free_.insert(std::ranges::lower_bound(free_, entry), entry);
+  free_.insert({blocks_[block].size, blocks_[block].address, block});
   blocks_[block].free = true;
-  if (is_whole_segment(block)) empty_ += entry.size;
+  if (!is_whole_segment(block)) return;
+empty_ += blocks_[block].size;
+emptied_.push_back(block);
 }
 
 void BlockPool::unlist(int block) {
-  free_.erase(std::ranges::lower_bound(free_, Free{blocks_[block].size, blocks_[block].address, block}));
+  free_.erase({blocks_[block].size, blocks_[block].address, block});
   blocks_[block].free = false;
   if (is_whole_segment(block)) empty_ -= blocks_[block].size;
 }
@@ -24,17 +23,17 @@ void BlockPool::add_segment(Bytes size) {
   list(static_cast<int>(blocks_.size()) - 1);
 }
 
-std::optional<int> BlockPool::best_fit(Bytes size) const {
-  const auto found = std::ranges::lower_bound(free_, size, {}, &Free::size);
-  return found != free_.end() ? std::optional(found->block) : std::nullopt;
-}
-
 void BlockPool::take(int block, Bytes size) {
   unlist(block);
   const Block whole = blocks_[block];
   if (size == whole.size) return;
-  const int rest = static_cast<int>(blocks_.size());
-  blocks_.push_back({whole.address + size, whole.size - size, block, whole.after});
+  if (spare_.empty()) {
+  spare_.push_back(static_cast<int>(blocks_.size()));
+  blocks_.emplace_back();
+}
+const int rest = spare_.back();
+spare_.pop_back();
+blocks_[rest] = {whole.address + size, whole.size - size, block, whole.after};
   if (whole.after >= 0) blocks_[whole.after].before = rest;
   blocks_[block].after = rest;
   blocks_[block].size = size;
@@ -43,7 +42,8 @@ void BlockPool::take(int block, Bytes size) {
 
 void BlockPool::absorb_next(int block) {
   const Block& next = blocks_[blocks_[block].after];
-  blocks_[block].size += next.size;
+  spare_.push_back(blocks_[block].after);
+blocks_[block].size += next.size;
   blocks_[block].after = next.after;
   if (next.after >= 0) blocks_[next.after].before = block;
 }
@@ -62,10 +62,11 @@ void BlockPool::give_back(int block) {
 }
 
 void BlockPool::release_empty_segments() {
-  if (empty_ == 0) return;
-  std::erase_if(free_, [&](const Free& entry) { return is_whole_segment(entry.block); });
   reserved_ -= empty_;
-  empty_ = 0;
+for (const int block : emptied_) {
+  if (blocks_[block].free && is_whole_segment(block)) unlist(block);
+}
+emptied_.clear();
 }
 
 }  // namespace onnx_mem

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "analyzer/ir/shape.h"
+#include "devices/free_list.h"
 
 namespace onnx_mem {
 
@@ -13,7 +13,7 @@ class BlockPool {
  public:
   void add_segment(Bytes size);
   // The smallest free block of at least this size, and of those the lowest.
-  [[nodiscard]] std::optional<int> best_fit(Bytes size) const;
+  [[nodiscard]] std::optional<int> best_fit(Bytes size) { return free_.at_least(size); }
   void take(int block, Bytes size);  // what is left of the block stays free
   void give_back(int block);
   void release_empty_segments();
@@ -24,26 +24,24 @@ class BlockPool {
   [[nodiscard]] Bytes pinned() const { return reserved_ - empty_; }  // in segments that hold a live block
 
  private:
-  struct Block {
+  
+struct Block {
     Bytes address = 0;
     Bytes size = 0;
     int before = -1;
     int after = -1;
     bool free = true;
-  };
-  struct Free {
-    Bytes size;
-    Bytes address;
-    int block;
-    auto operator<=>(const Free&) const = default;
-  };
+
+};
   [[nodiscard]] bool is_whole_segment(int block) const { return blocks_[block].before < 0 && blocks_[block].after < 0; }
   void list(int block);
   void unlist(int block);
   void absorb_next(int block);
 
   std::vector<Block> blocks_;
-  std::vector<Free> free_;  // sorted
+  FreeList free_;
+std::vector<int> spare_;  // entries of blocks_ that merged away
+std::vector<int> emptied_;  // segments that have been empty since the last release
   Bytes next_address_ = 0;
   Bytes reserved_ = 0;
   Bytes empty_ = 0;

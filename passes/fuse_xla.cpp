@@ -10,6 +10,22 @@ namespace {
 
 // A fusion does not take in more operands than this.
 constexpr std::size_t kMostOperands = 24;
+constexpr std::size_t kMostSummands = 64;
+
+using Sources = std::unordered_map<TensorId, TensorIds>;
+
+// The tensors, with each that `table` has replaced by what it is made from.
+TensorIds expanded(const TensorIds& ids, const Sources& table) {
+  TensorIds result;
+  for (const TensorId id : ids) {
+    const auto found = table.find(id);
+    if (found == table.end()) result.push_back(id);
+    if (found != table.end()) result.insert(result.end(), found->second.begin(), found->second.end());
+  }
+  std::ranges::sort(result);
+  result.erase(std::ranges::unique(result).begin(), result.end());
+  return result;
+}
 
 // How many tensors of about its own size a node's result may be recomputed from, instead of being stored.
 // With one, a chain of activations fuses and a residual sum is stored. A gradient also needs the forward tensor.
@@ -36,36 +52,39 @@ Graph fuse_as_xla(Graph graph) {
     if (node.phase == Phase::Optimizer)
       node.for_each_read([&](TensorId id) { stored[index_of(graph.storage_of(id))] = true; });
   }
-  std::unordered_map<TensorId, TensorIds> sources_of;  // of the tensors that are never stored
+  Sources sources_of;  // of the tensors that are never stored
+  Ints counts;  // weights are always there, so they count for nothing
+for (const Tensor& tensor : graph.tensors) counts.push_back(tensor.stored() ? 0 : tensor.count());
+Sources summands_of;  // of the residual sums that the backward pass adds up again
   for (Node& node : graph.nodes) {
     TensorIds sources;
-    node.for_each_read([&](TensorId id) {
-      const auto fused = sources_of.find(graph.storage_of(id));
-      if (fused == sources_of.end()) sources.push_back(graph.storage_of(id));
-      if (fused != sources_of.end()) sources.insert(sources.end(), fused->second.begin(), fused->second.end());
-    });
-    std::ranges::sort(sources);
-    sources.erase(std::ranges::unique(sources).begin(), sources.end());
+    node.for_each_read([&](TensorId id) { sources.push_back(graph.storage_of(id)); });
+    sources = expanded(sources, sources_of);
+    if (node.phase == Phase::Backward) sources = expanded(sources, summands_of);
+
     node.held = sources;
     const TensorIds operands = std::exchange(node.inputs, {});
-    std::erase_if(sources, [&](TensorId id) { return graph[id].stored(); });
+    
     const std::int64_t allowed = fused_sources({.op = node.op, .inputs = operands, .outputs = node.outputs});
     const TensorId first = node.outputs.empty() ? TensorId::None : node.outputs.front();
     std::erase_if(node.outputs, [&](TensorId id) {
       if (id == TensorId::None || graph[id].view_of != TensorId::None) return true;
-      if (stored[index_of(id)]) return false;
+      if (stored[index_of(id)] || (allowed == 0 && node.op != "MaxPool" && node.phase != Phase::Optimizer)) return false;
       // Temporaries vanish, and a pool's gradient finds its maxima again instead of keeping indices.
       const bool indices = node.op == "MaxPool" && id != first;
       const auto large = std::ranges::count_if(
-          sources, [&](TensorId source) { return 4 * graph[source].count() > graph[id].count(); });
+          sources, [&](TensorId source) { return 4 * counts[index_of(source)] > counts[index_of(id)]; });
       const bool is_result = id == first || node.phase == Phase::Backward;
       const bool temporary = wiring.readers(id).empty() && node.phase != Phase::Forward &&
                              node.phase != Phase::Recompute && (allowed > 0 || node.phase == Phase::Optimizer);
       const bool shrinks =
-          std::ranges::any_of(sources, [&](TensorId source) { return graph[source].count() > 4 * graph[id].count(); });
+          std::ranges::any_of(sources, [&](TensorId source) { return counts[index_of(source)] > 4 * counts[index_of(id)]; });
       const bool fused = indices || temporary ||
                          (is_result && allowed > 0 && large <= allowed && !shrinks && sources.size() <= kMostOperands);
       if (fused) sources_of[id] = sources;
+if (!fused && node.op == "Add") {
+  if (TensorIds summands = expanded(sources, summands_of); summands.size() <= kMostSummands) summands_of[id] = std::move(summands);
+}
       return fused;
     });
   }

@@ -76,7 +76,8 @@ struct DeclaredDim {
 struct Declared {
   Kind kind = Kind::Tensor;
   DType dtype = DType::Undefined;
-  std::optional<std::vector<DeclaredDim>> dims;
+  bool optional = false;
+std::optional<std::vector<DeclaredDim>> dims;
 };
 
 // Facts about the file, which no pass changes.

@@ -35,7 +35,8 @@ struct TensorType {
   Kind kind = Kind::Tensor;
   DType dtype = DType::Undefined;
   bool exact = true;  // false: the shape, and any values, are upper bounds
-  Shape shape;
+  bool optional = false;
+Shape shape;
   SharedValues values;
   std::vector<Element> elements;  // of a sequence
 

@@ -36,7 +36,7 @@ class Binder {
       const Declared& declared = model.file->declared.at(id);
       names_.push_back(model[id].name);
       dims_.push_back(declared.dims.value_or(Dims()));
-      TensorType type{.kind = declared.kind, .dtype = declared.dtype};
+      TensorType type{.kind = declared.kind, .dtype = declared.dtype, .optional = declared.optional};
       for (const DeclaredDim& dim : dims_.back()) type.shape.push_back(dim.extent.value_or(kUnbound));
       bound_.types.push_back(type);
     }

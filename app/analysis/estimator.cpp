@@ -14,6 +14,8 @@ namespace {
 // A batch of 1 makes views of what would be copies, and 2 is a usual export size, so neither is typical.
 constexpr std::int64_t kSmallestAnchor = 3;
 constexpr std::int64_t kAnchorDistance = 64;
+// Of a device, what live tensors usually fill. It only decides where a search starts.
+constexpr double kUsualShare = 0.95;
 // A measurement further from the prediction than this is of something else.
 constexpr double kLargestCorrection = 3;
 
@@ -49,18 +51,18 @@ Trace Estimator::trace(const Line& line, std::int64_t batch) const {
 }
 
 void Estimator::anchor(Line& line) const {
-  if (line.far) return;
+  if (line.near) return;
   const std::int64_t near = std::max(session_->batch(), kSmallestAnchor);
-  const Trace& first =
-      line.near.emplace(near == session_->batch() && line.requested ? *line.requested : trace(line, near));
-  line.straight = first.lines_up_with(line.far.emplace(trace(line, near + kAnchorDistance)));
+  Trace first = near == session_->batch() && line.requested ? *line.requested : trace(line, near);
+line.straight = first.learn_growth(trace(line, near + kAnchorDistance));
+line.near = std::move(first);
 }
 
 Workload Estimator::along(Line& line, std::int64_t batch) const {
   if (batch == session_->batch())
     return (line.requested ? *line.requested : line.requested.emplace(trace(line, batch))).workload();
   anchor(line);
-  if (line.straight && line.near && line.far && batch > 1) return line.near->at(batch, *line.far);
+  if (line.straight && line.near && batch > 1) return line.near->at(batch);
   return trace(line, batch).workload();
 }
 
@@ -84,9 +86,9 @@ bool Estimator::batch_can_change() {
     try {
       if (session_->inputs().batch()) anchor(line_);
     } catch (const Error&) {
-      line_.far.reset();
+      line_.near.reset();
     }
-    batch_can_change_ = line_.far.has_value();
+    batch_can_change_ = line_.near.has_value();
   }
   return *batch_can_change_;
 }
@@ -98,9 +100,17 @@ std::int64_t Estimator::largest_batch(const Device& device, Bytes Requirement::*
   };
   Probe fits{0, 0};
   Probe fails{at_most + 1, 0};
-  // The need is nearly a straight line, so each try is where the line through the last two meets the capacity.
-  Probe previous{0, 0};
-  std::int64_t batch = std::min(at_most == kLargestBatch ? kAnchorDistance : at_most, at_most);
+  // The need is nearly a straight line, so each try is where the line through the last one meets the capacity.
+  Bytes origin = 0;
+std::int64_t batch = at_most;
+if (at_most == kLargestBatch) {
+  // Live tensors are cheap to sum, and nearly the whole of the need.
+  const auto live = [&](std::int64_t size) { return timeline_of(workload_at(size).buffers).peak(); };
+  const Bytes near = live(kAnchorDistance);
+  const Bytes per_sample = std::max<Bytes>((live(2 * kAnchorDistance) - near) / kAnchorDistance, 1);
+  origin = near - (kAnchorDistance * per_sample) + requirement(session_->batch(), device).context;
+  batch = std::clamp<std::int64_t>(scaled(device.capacity - origin, kUsualShare) / per_sample, 1, at_most);
+}
   for (int tries = 1; fails.batch - fits.batch > 1; ++tries) {
     Probe probe{batch, INT64_MAX / 2};
     try {
@@ -108,13 +118,13 @@ std::int64_t Estimator::largest_batch(const Device& device, Bytes Requirement::*
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a batch that overflows or is refused does not fit
     }
     (probe.need <= device.capacity ? fits : fails) = probe;
-    const double slope = ratio(probe.need - previous.need, probe.batch - previous.batch);
+    const double slope = ratio(probe.need - origin, probe.batch);
     const double guess = static_cast<double>(probe.batch) + (static_cast<double>(device.capacity - probe.need) / slope);
     const bool bisects = !(slope > 0) || (tries > 4 && tries % 2 == 1);
     const std::int64_t halfway = fails.need == 0 ? std::min(4 * fits.batch, at_most) : (fits.batch + fails.batch) / 2;
     batch = bisects ? halfway : static_cast<std::int64_t>(std::clamp(guess, 0.0, static_cast<double>(at_most)));
     batch = std::max(std::min(batch, fails.batch - 1), fits.batch + 1);
-    previous = probe;
+    
   }
   return fits.batch;
 }

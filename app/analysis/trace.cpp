@@ -49,31 +49,42 @@ Bytes Trace::size_of(const Layout& layout, const Shape& shape) const {
                                            : onnx_mem::size_of(layout.dtype, shape);
 }
 
-bool Trace::lines_up_with(const Trace& other) const {
+bool Trace::learn_growth(const Trace& other) {
   const auto range = [](const Buffer& buffer) { return std::pair(buffer.begin, buffer.end); };
-  const auto linear = [&](std::int64_t here, std::int64_t there) {
-    return there >= here && (there - here) % (other.batch_ - batch_) == 0;
-  };
-  return std::ranges::equal(workload_.buffers, other.workload_.buffers, {}, range, range) &&
-         std::ranges::equal(layouts_, other.layouts_, [&](const Layout& a, const Layout& b) {
-           return std::ranges::equal(a.shape, b.shape, linear);
-         });
+  if (!std::ranges::equal(workload_.buffers, other.workload_.buffers, {}, range, range)) return false;
+  const std::int64_t distance = other.batch_ - batch_;
+  for (std::size_t index = 0; index < layouts_.size(); ++index) {
+    const Layout& layout = layouts_[index];
+    Shape growth = other.layouts_[index].shape;
+    if (growth == layout.shape) continue;
+    if (growth.size() != layout.shape.size()) return false;
+    int growing_axes = 0;
+    for (std::size_t axis = 0; axis < growth.size(); ++axis) {
+      growth[axis] -= layout.shape[axis];
+      if (growth[axis] < 0 || growth[axis] % distance != 0) return false;
+      growth[axis] /= distance;
+      growing_axes += growth[axis] > 0 ? 1 : 0;
+    }
+    const bool straight = growing_axes == 1 && workload_.runtime != Runtime::Xla && bits_of(layout.dtype) >= 8;
+    growths_.push_back({index, growth, straight ? (other.workload_.buffers[index].bytes - workload_.buffers[index].bytes) / distance : 0});
+  }
+  return true;
 }
 
-Workload Trace::at(std::int64_t batch, const Trace& other) const {
+Workload Trace::at(std::int64_t batch) const {
   Workload workload = workload_;
   workload.largest_convolution = checked_mul(workload_.largest_convolution / batch_, batch);
+  const auto grown = [&](std::int64_t size, std::int64_t per_sample) { return std::max<std::int64_t>(checked_add(size, checked_mul(per_sample, batch - batch_)), 0); };
   Shape shape;
-  for (std::size_t index = 0; index < layouts_.size(); ++index) {
-    const Shape& further = other.layouts_[index].shape;
-    if (further == layouts_[index].shape) continue;
-    shape = layouts_[index].shape;
-    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-      if (further[axis] != shape[axis])
-        shape[axis] = std::max<std::int64_t>(
-            shape[axis] + checked_mul((further[axis] - shape[axis]) / (other.batch_ - batch_), batch - batch_), 0);
+  for (const Growth& growth : growths_) {
+    Bytes& bytes = workload.buffers[growth.buffer].bytes;
+    if (growth.bytes_per_sample > 0) {
+      bytes = grown(bytes, growth.bytes_per_sample);
+      continue;
     }
-    workload.buffers[index].bytes = size_of(layouts_[index], shape);
+    shape = layouts_[growth.buffer].shape;
+    std::ranges::transform(shape, growth.per_sample, shape.begin(), grown);
+    bytes = size_of(layouts_[growth.buffer], shape);
   }
   return workload;
 }

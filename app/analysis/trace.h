@@ -12,9 +12,9 @@ class Trace {
   Trace(const Graph& graph, Runtime runtime, std::int64_t batch);
 
   [[nodiscard]] const Workload& workload() const { return workload_; }
-  // Whether `other` has the same buffers, with every dimension a whole multiple of the batch further on.
-  [[nodiscard]] bool lines_up_with(const Trace& other) const;
-  [[nodiscard]] Workload at(std::int64_t batch, const Trace& other) const;
+  // Learns how each dimension grows with the batch. False unless `other` has the same buffers, and all growth is even.
+bool learn_growth(const Trace& other);
+[[nodiscard]] Workload at(std::int64_t batch) const;
 
  private:
   struct Layout {
@@ -22,11 +22,17 @@ class Trace {
     Shape shape;
     bool feature_map;
   };
-  [[nodiscard]] Bytes size_of(const Layout& layout, const Shape& shape) const;
+  struct Growth {
+std::size_t buffer;
+Shape per_sample;
+Bytes bytes_per_sample;  // 0 where the size is not a straight line
+};
+[[nodiscard]] Bytes size_of(const Layout& layout, const Shape& shape) const;
 
   std::int64_t batch_;
   Workload workload_;
   std::vector<Layout> layouts_;
+std::vector<Growth> growths_;
 };
 
 }  // namespace onnx_mem

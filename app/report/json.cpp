@@ -33,7 +33,7 @@ std::string dump(const Json& json) { return json.dump(-1, ' ', true, Json::error
 Json tensor_json(const TensorRow& row) {
   Json json{{"name", row.name},          {"dtype", name_of(row.type.dtype)},
             {"shape", row.type.shape},   {"bytes", row.bytes},
-            {"exact", row.type.exact},   {"kind", name_of(row.type.kind)},
+            {"exact", row.type.exact},   {"kind", row.type.optional ? "optional" : name_of(row.type.kind)},
             {"role", name_of(row.role)}, {"module", row.module}};
   if (row.type.kind == Kind::Sequence)
     json["elements"] = array_of(row.type.elements, [](const Element& element) { return element.shape; });

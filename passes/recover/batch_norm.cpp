@@ -48,7 +48,8 @@ class Restorer : private Matcher {
 
  private:
   [[nodiscard]] bool is_candidate(const Node& node) const {
-    return one_of(node.op, {"Conv", "ConvTranspose"}) && node.input(2) != TensorId::None &&
+    const bool folds = one_of(node.op, {"Conv", "ConvTranspose"}) || (node.op == "Gemm" && contains(node.source_op, "batch_norm"));
+return folds && node.input(2) != TensorId::None &&
            graph()[node.inputs[1]].stored() && graph()[node.inputs[2]].stored() && result(&node) != TensorId::None &&
            reader(&node, "BatchNormalization") == nullptr;
   }
@@ -58,7 +59,7 @@ class Restorer : private Matcher {
     const std::string& bias = graph()[conv.inputs[2]].name;
     if (facts_.exporter == Exporter::TorchScript)
       return generated_by_torchscript(weight) && generated_by_torchscript(bias);
-    if (facts_.exporter == Exporter::Dynamo) return conv.source_op.empty();
+    if (facts_.exporter == Exporter::Dynamo) return conv.source_op.empty() || contains(conv.source_op, "batch_norm");
     return contains_any(lowercase(weight + " " + bias + " " + graph()[result(&conv)].name),
                         {"fused_bn", "batchnorm", "batch_norm", "_bn/", "/bn"});
   }
@@ -74,7 +75,9 @@ class Restorer : private Matcher {
 
   // The module that the lost layer most likely was, which matters only to checkpointing.
   ModuleId home_of(const Node& conv) {
-    const Module layer = graph().module(conv.module);
+    const auto* recorded = conv.attributes.find<std::int64_t>("folded_norm_module");
+if (recorded != nullptr && *recorded >= 0 && *recorded < std::ssize(graph().file->modules)) return static_cast<ModuleId>(*recorded);
+const Module layer = graph().module(conv.module);
     ModuleId next = wiring().readers(result(&conv)).empty()
                         ? ModuleId::Root
                         : graph().nodes[wiring().readers(result(&conv)).front()].module;

@@ -35,6 +35,13 @@ void drop_shape_arithmetic(Graph& graph) {
   remove_dead_nodes(graph);
 }
 
+// TorchScript spells out the statistics of a BatchNorm that has no running ones. The real kernel computes its own.
+void drop_batch_statistics(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    if (node.op == "BatchNormalization" && node.input(3) != TensorId::None && !graph[node.inputs[3]].stored()) node.inputs.resize(3);
+  }
+}
+
 // In place, these keep their result for the gradient, which the next layer keeps anyway. Otherwise they keep both.
 void mark_in_place_activations(Graph& graph, ActivationChoice choice) {
   const Matcher match(graph);
@@ -92,7 +99,8 @@ void add_dropout(Graph& graph, const Strings& patterns) {
 
 Graph recover(Graph graph, const RecoverOptions& options) {
   mark_parameters(graph);
-  drop_shape_arithmetic(graph);
+  drop_batch_statistics(graph);
+drop_shape_arithmetic(graph);
   recover_attention(graph, options.attention);
   const Exporter exporter = graph.file->exporter;
   const bool from_pytorch = exporter == Exporter::TorchScript || exporter == Exporter::Dynamo;

@@ -37,7 +37,7 @@ Checkpoint::Checkpoint(Graph& graph, const std::vector<int>& last_forward_read, 
       copy.view_of = recomputed(copy.view_of);
       const bool read_later = last_forward_read[index_of(id)] > stop;
       id = copies_[id] = graph.add(std::move(copy));
-      if (read_later) locals.push_back(id);
+      if (read_later && step < stop) locals.push_back(id);
     }
     if (step == stop) node.held.insert(node.held.end(), locals.begin(), locals.end());
     graph.nodes.push_back(std::move(node));

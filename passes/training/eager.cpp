@@ -248,16 +248,19 @@ class Eager {
     graph_->nodes.push_back(std::move(node));
   }
 
-  // The caller of a module holds its arguments until it returns.
+  // The caller of a module holds its arguments until it returns. So does a variable the list that a module has
+// gathered to concatenate; a pair is usually written in place, and dies at once.
   void hold_arguments() {
     const Wiring wiring(*graph_);
     for (const Call& call : find_calls(*graph_)) {
       std::set<TensorId> arguments;
       for (int step = call.first; step <= call.last; ++step) {
         for (const TensorId id : graph_->nodes[step].inputs) {
-          if (id != kNone && wiring.producer(id) >= 0 && wiring.producer(id) < call.first &&
-              wiring.readers(id).back() < call.last)
-            arguments.insert(id);
+          if (id == kNone || wiring.producer(id) < 0 || wiring.readers(id).back() >= call.last) continue;
+const Node& node = graph_->nodes[step];
+const bool in_list = node.op == "Concat" && node.inputs.size() > 2 && node.module == call.module;
+if (wiring.producer(id) < call.first || in_list) arguments.insert(id);
+
         }
       }
       TensorIds& held = graph_->nodes[call.last].held;

@@ -87,7 +87,7 @@ def require_name(judgement: Judgement, names: Sequence[str]) -> Judgement:
         return judgement
     words = {word.strip("'\"`,.:;()[]") for word in judgement.detail.split()}
     # Without quotes, a name such as 27 or output could as well be part of the sentence.
-    if any(f"'{name}'" in judgement.detail or (name in words and not name.isalnum()) for name in names):
+    if any(f"`{name}`" in judgement.detail or (name in words and not name.isalnum()) for name in names):
         return judgement
     return Judgement(Outcome.WRONG, f"refused without naming a node: {judgement.detail}")
 

@@ -5,6 +5,10 @@ models with their default 1000 classes, CIFAR-10 resized to 86 px, float32, cros
 defaults, so SGD has no momentum. Three things in those runs do not show in an export: dropout, stochastic depth, and
 that some cleared their gradients only after the forward pass. Runs that crashed are left out, since their peak is not
 their need. Target: a median error under 10%.
+
+xMem's get_ground_value_from_nvml subtracts the monitor's first sample from every reading, and its own estimates, which
+are of the allocator's segments alone, match the result. So the context is left out here too; `--context 512MiB` shows
+the error with it.
 """
 
 import argparse
@@ -50,6 +54,7 @@ def relative_errors(options: argparse.Namespace, name: str, run: Json) -> tuple[
     theirs = int(run["xmem_bytes"]) / measured - 1
     flags = ["--input", harness.spell((run["batch"], 3, run["image_size"], run["image_size"])), "--mode", "train"]
     flags += ["--runtime", "pytorch", "--precision", "fp32", "--optimizer", run["optimizer"].lower()]
+    flags += ["--context", options.context]
     try:
         model = options.folder / f"{run['model']}.onnx"
         answer = harness.ask(options.binary, model, *flags, "--device", run["gpu_total_bytes"])
@@ -78,5 +83,5 @@ def score(options: argparse.Namespace) -> bool:
 if __name__ == "__main__":
     script = harness.Script("xmem", __doc__)
     script.add_prepare(prepare).add_argument("--data", type=Path, required=True, help=f"the folder that has {TABLE}")
-    script.add_score(score)
+    script.add_score(score).add_argument("--context", default="0", help="the context to add; default: none")
     script.run()

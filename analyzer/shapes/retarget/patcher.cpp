@@ -1,6 +1,7 @@
 #include "analyzer/shapes/retarget/patcher.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "analyzer/ir/operators.h"
 #include "analyzer/ir/text.h"
@@ -73,8 +74,15 @@ bool Patcher::stretch_stored(int step, std::size_t slot, std::size_t axis, std::
 
 // Stretches the operands that are as long as the result on that axis, counting axes from the end as broadcasting does.
 bool Patcher::stretch_aligned(int step, std::size_t operands, const Shape& shape, std::size_t axis, std::int64_t size) {
-  bool any = false;
-  for (std::size_t slot = 0; slot < operands; ++slot) {
+    bool any = false;
+  // Of operands that all have 1 there, the smallest is the one that runs along the axis, as arange(batch) does.
+  std::vector<std::size_t> slots(operands);
+  std::iota(slots.begin(), slots.end(), 0);
+  std::ranges::stable_sort(slots, {}, [&](std::size_t slot) {
+    const TensorId id = graph_->nodes[step].input(slot);
+    return id == TensorId::None ? 0 : (*graph_)[id].count();
+  });
+  for (const std::size_t slot : slots) {
     const TensorId id = graph_->nodes[step].input(slot);
     if (id == TensorId::None || (*graph_)[id].shape.size() < shape.size() - axis) continue;
     const std::size_t own = (*graph_)[id].shape.size() - (shape.size() - axis);
@@ -216,6 +224,35 @@ bool Patcher::stretch_result(int step, TensorId result, std::size_t axis, std::i
   if (name == "MatMul" && axis + 2 < shape.size()) return stretch_aligned(step, 2, shape, axis, size);
   if (is_convolution(name) && axis == 1) return false;
   return stretch_aligned(step, 1, shape, axis, size);
+}
+
+bool Patcher::rebase_plane(int step, std::size_t slot, Change height, Change width) {
+  std::set<int> cone;
+  for (TensorIds pending{graph_->nodes[step].input(slot)}; !pending.empty() && std::ssize(cone) < kDeepestTrail;) {
+    const int producer = wiring_.producer(pending.back());
+    pending.pop_back();
+    if (producer < 0 || graph_->nodes[producer].op == "Shape" || !cone.insert(producer).second) continue;
+    graph_->nodes[producer].for_each_read([&](TensorId id) { pending.push_back(id); });
+  }
+  const auto holds = [&](int at, std::size_t operand, const Ints& values) {
+    const TensorId id = graph_->nodes[at].input(operand);
+    return id != TensorId::None && (*graph_)[id].stored() && (*graph_)[id].values && std::ranges::equal(*(*graph_)[id].values, values);
+  };
+  std::vector<int> products;
+  for (const int at : cone) {
+    int before = graph_->nodes[at].op == "Floor" ? wiring_.producer(graph_->nodes[at].inputs[0]) : -1;
+    while (before >= 0 && graph_->nodes[before].op == "Cast") before = wiring_.producer(graph_->nodes[before].inputs[0]);
+    if (before >= 0 && graph_->nodes[before].op == "Mul") products.push_back(before);
+  }
+  if (products.size() != 2) return false;
+  if (patched_.contains(products[0])) return true;
+  if (!holds(products[0], 0, {height.from}) || !holds(products[1], 0, {width.from})) return false;
+  set_operand(products[0], 0, "", {height.to});
+  set_operand(products[1], 0, "", {width.to});
+  for (const int at : cone) {
+    if (holds(at, 0, {height.from, width.from})) set_operand(at, 0, "", {height.to, width.to});
+  }
+  return true;
 }
 
 void Patcher::report() {

@@ -13,7 +13,7 @@ namespace {
 // A factor belongs to the axes that it overlaps. One of size 1 has no width, so its place is a convention.
 class Dealer {
  public:
-  Dealer(const Shape& old, const ReshapeHints& hints) : old_(&old), hints_(&hints), claimed_(old.size()) {
+  Dealer(const Shape& old, const ReshapeHints& hints, bool keeps_leading_one) : old_(&old), hints_(&hints), first_free_(keeps_leading_one ? 1 : 0), claimed_(old.size()) {
     for (const std::int64_t extent : old) starts_.push_back(starts_.back() * extent);
     result_.shape = old;
     result_.factors.resize(old.size());
@@ -38,7 +38,7 @@ class Dealer {
 
   [[nodiscard]] std::size_t home_of_unit(std::int64_t position) const {
     std::optional<std::size_t> shared;
-    std::size_t axis = 0;
+    std::size_t axis = first_free_;
     for (; axis < old_->size() && starts_[axis + 1] <= position; ++axis) {
       if (starts_[axis] != position) continue;
       if (!claimed_[axis]) return axis;
@@ -46,7 +46,7 @@ class Dealer {
     }
     if (shared) return *shared;
     if (axis == old_->size()) return axis - 1;
-    if (axis == 0 || starts_[axis] < position || hints_->open[axis]) return axis;
+    if (axis == first_free_ || starts_[axis] < position || hints_->open[axis]) return axis;
     // Between two axes, a batch joins the heads that follow it, but never the features at the end.
     return hints_->open[axis - 1] || axis + 1 == old_->size() ? axis - 1 : axis;
   }
@@ -106,7 +106,8 @@ class Dealer {
 
   const Shape* old_;
   const ReshapeHints* hints_;
-  Ints starts_{1};
+  std::size_t first_free_;
+Ints starts_{1};
   std::vector<bool> claimed_;
   Regrouped result_;
 };
@@ -130,7 +131,9 @@ std::optional<Regrouped> regroup(const std::vector<Change>& factors, const Shape
     }
   }
   if (old_count != element_count(old_result)) return std::nullopt;
-  auto result = Dealer(old_result, hints).deal(merged);
+  // A batch that is 1 and stays 1 keeps its axis, so that a side which grew from 1 does not move there.
+const bool keeps_leading_one = !factors.empty() && factors[0].sizes() == Change().sizes() && old_result.size() > 1 && old_result[0] == 1 && !hints.open[0];
+auto result = Dealer(old_result, hints, keeps_leading_one).deal(merged);
   if (!result || result->indivisible) return result;
   for (std::size_t axis = 0; axis < old_result.size(); ++axis) {
     std::int64_t product = 1;

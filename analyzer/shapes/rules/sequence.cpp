@@ -115,7 +115,9 @@ void concat_from_sequence(const Op& op) {
 // An optional that holds a value is that value.
 void optional(const Op& op) {
   const auto* empty_type = op.attributes().find<TensorType>("type");
-  op.set(0, op.has(0) || empty_type == nullptr ? op.in(0) : *empty_type);
+  TensorType type = op.has(0) || empty_type == nullptr ? op.in(0) : *empty_type;
+type.optional = op.is("Optional");
+op.set(0, type);
 }
 
 void has_element(const Op& op) {
