@@ -1,0 +1,179 @@
+"""Whole-process time and peak memory of onnx-mem beside its peers, on the same files with real-size weights.
+
+The first run installs the peers and exports the models under .cache/bench. Needs GNU time. Exits 1 on a missed target.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+CACHE = ROOT / ".cache" / "bench"
+
+# Name -> timm's name for it, and the side of its images.
+MODELS = {
+    "efficientnet_b7": ("efficientnet_b7", 600),
+    "resnet50": ("resnet50", 224),
+    "swin_tiny": ("swin_tiny_patch4_window7_224", 224),
+}
+ONNXSIM = "onnxsim==0.8.1"
+# Enough for activations to set the peak, so that a plan has something to save.
+TRAINING = ("--mode", "train", "--batch", "16", "--device", "t4")
+FEWEST_RUNS = 3
+LIMIT_SECONDS = 20
+TIMED_OUT_STATUS = 124
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    spread: float  # the slowest run less the quickest
+    peak_bytes: int
+    runs: int
+
+
+class Failed(Exception):
+    pass
+
+
+def environment(name: str, requirements: Path) -> Path:
+    """The interpreter of a virtual environment that holds these requirements."""
+    folder = CACHE / name
+    python, installed = folder / "bin" / "python", folder / "installed.txt"
+    if not installed.exists() or installed.read_text() != requirements.read_text():
+        print(f"installing {requirements.relative_to(ROOT)}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--requirement", requirements], check=True)
+        shutil.copy(requirements, installed)
+    return python
+
+
+def install_onnxsim(python: Path) -> bool:
+    command: Command = [python, "-m", "pip", "install", "--quiet", "--only-binary", ":all:", ONNXSIM]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+def model_file(name: str, exporter: Path | None) -> Path:
+    path = CACHE / f"{name}.onnx"
+    if not path.exists():
+        python = exporter or environment("export", ROOT / "tests" / "validation" / "requirements.txt")
+        print(f"exporting {name}", file=sys.stderr)
+        subprocess.run([python, HERE / "export_model.py", *map(str, MODELS[name]), path], check=True)
+    return path
+
+
+def run(command: Command) -> str:
+    process = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=False)
+    if process.returncode == TIMED_OUT_STATUS:
+        raise Failed(f"stopped after {LIMIT_SECONDS} s")
+    if process.returncode:
+        raise Failed(f"failed with status {process.returncode}: {' '.join(process.stderr.split())[-200:]}")
+    return process.stderr
+
+
+def measure(command: Command, seconds: float) -> Cost:
+    # A child's peak starts at its parent's, so the parent has to be smaller than Python. This run also warms the cache.
+    peak_kib = int(run(["time", "--quiet", "--format", "\n%M", "timeout", str(LIMIT_SECONDS), *command]).split()[-1])
+    times: list[float] = []
+    while len(times) < FEWEST_RUNS or sum(times) < seconds:
+        start = time.perf_counter()
+        run(command)
+        times.append(time.perf_counter() - start)
+    return Cost(statistics.median(times), max(times) - min(times), 1024 * peak_kib, len(times))
+
+
+def table(title: str, commands: dict[str, Command], seconds: float) -> dict[str, Cost]:
+    print(f"\n{title:<40}{'median ms':>11}{'spread':>9}{'peak MiB':>10}{'runs':>6}")
+    costs = {}
+    for label, command in commands.items():
+        try:
+            cost = costs[label] = measure(command, seconds)
+            figures = f"{1e3 * cost.seconds:11.1f}{1e3 * cost.spread:9.1f}{cost.peak_bytes / 2**20:10.1f}{cost.runs:6}"
+        except Failed as failure:
+            figures = str(failure)
+        print(f"  {label:<38}{figures}", flush=True)
+    return costs
+
+
+def meets_targets(costs: dict[str, Cost]) -> bool:
+    # What is compared, the ratio's numerator and denominator, its unit, and its limit.
+    targets = (
+        ("inference, times quicker than onnx-tool", "onnx-tool", "inference", "seconds", "at least", 50),
+        ("inference, times smaller than onnx-tool", "onnx-tool", "inference", "peak_bytes", "at least", 10),
+        ("overview, times quicker than onnx-tool", "onnx-tool", "overview", "seconds", "at least", 5),
+        ("planning, times the training analysis", "training, planned", "training", "seconds", "at most", 20),
+    )
+    verdicts = []
+    for text, numerator, denominator, unit, bound, limit in targets:
+        ratio = float("nan")
+        if numerator in costs and denominator in costs:
+            ratio = getattr(costs[numerator], unit) / getattr(costs[denominator], unit)
+        verdicts.append(ratio >= limit if bound == "at least" else ratio <= limit)
+        print(f"  {'met' if verdicts[-1] else 'MISSED':<7}{text}: {ratio:.1f} ({bound} {limit})")
+    return all(verdicts)
+
+
+def half_the_training_peak(binary: Path, model: Path) -> str:
+    report = subprocess.run([binary, model, *TRAINING, "--format", "json"], capture_output=True, check=True).stdout
+    return str(json.loads(report)["results"][0]["peak_bytes"] // 2)
+
+
+def processor() -> str:
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    return names[0].partition(": ")[2] if names else platform.machine()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(MODELS)}")
+    parser.add_argument("--binary", type=Path, default=ROOT / "build" / "onnx-mem")
+    parser.add_argument("--seconds", type=float, default=2, help="the least time to spend on each figure")
+    parser.add_argument("--exporter", type=Path, help="a Python that has PyTorch and timm, to save installing them")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MODELS):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}")
+    if not shutil.which("time"):
+        parser.error("GNU time is missing: install the package called time")
+    binary = options.binary.resolve()
+    if not binary.is_file():
+        parser.error(f"{binary} does not exist: build it, or pass --binary")
+
+    python = environment("peers", HERE / "requirements.txt")
+    peers = ["onnx-tool", "onnx-tool arena", *(["onnxsim"] if install_onnxsim(python) else [])]
+    files = [model_file(name, options.exporter) for name in options.names or MODELS]
+    print(f"{processor()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Peers: {', '.join(peers)}")
+    floors: dict[str, Command] = {
+        "true": ["true"],
+        "onnx-mem --version": [binary, "--version"],
+        "Python, importing onnx": [python, "-c", "import onnx"],
+    }
+    table("only starting", floors, options.seconds)
+    verdicts = []
+    for file in files:
+        budget = half_the_training_peak(binary, file)
+        commands: dict[str, Command] = {
+            "inference": [binary, file, "--mode", "inference", "--device", "t4"],
+            "overview": [binary, file],
+            "training": [binary, file, *TRAINING],
+            "training, planned": [binary, file, *TRAINING, "--remat", "auto", "--budget", budget],
+            **{peer: [python, HERE / "peers.py", peer, file] for peer in peers},
+        }
+        title = f"{file.name}, {file.stat().st_size / 2**20:.0f} MiB"
+        verdicts.append(meets_targets(table(title, commands, options.seconds)))
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()
