@@ -6,8 +6,8 @@ void BlockPool::list(int block) {
   free_.insert({blocks_[block].size, blocks_[block].address, block});
   blocks_[block].free = true;
   if (!is_whole_segment(block)) return;
-empty_ += blocks_[block].size;
-emptied_.push_back(block);
+  empty_ += blocks_[block].size;
+  emptied_.push_back(block);
 }
 
 void BlockPool::unlist(int block) {
@@ -28,12 +28,12 @@ void BlockPool::take(int block, Bytes size) {
   const Block whole = blocks_[block];
   if (size == whole.size) return;
   if (spare_.empty()) {
-  spare_.push_back(static_cast<int>(blocks_.size()));
-  blocks_.emplace_back();
-}
-const int rest = spare_.back();
-spare_.pop_back();
-blocks_[rest] = {whole.address + size, whole.size - size, block, whole.after};
+    spare_.push_back(static_cast<int>(blocks_.size()));
+    blocks_.emplace_back();
+  }
+  const int rest = spare_.back();
+  spare_.pop_back();
+  blocks_[rest] = {whole.address + size, whole.size - size, block, whole.after};
   if (whole.after >= 0) blocks_[whole.after].before = rest;
   blocks_[block].after = rest;
   blocks_[block].size = size;
@@ -43,7 +43,7 @@ blocks_[rest] = {whole.address + size, whole.size - size, block, whole.after};
 void BlockPool::absorb_next(int block) {
   const Block& next = blocks_[blocks_[block].after];
   spare_.push_back(blocks_[block].after);
-blocks_[block].size += next.size;
+  blocks_[block].size += next.size;
   blocks_[block].after = next.after;
   if (next.after >= 0) blocks_[next.after].before = block;
 }
@@ -63,10 +63,10 @@ void BlockPool::give_back(int block) {
 
 void BlockPool::release_empty_segments() {
   reserved_ -= empty_;
-for (const int block : emptied_) {
-  if (blocks_[block].free && is_whole_segment(block)) unlist(block);
-}
-emptied_.clear();
+  for (const int block : emptied_) {
+    if (blocks_[block].free && is_whole_segment(block)) unlist(block);
+  }
+  emptied_.clear();
 }
 
 }  // namespace onnx_mem

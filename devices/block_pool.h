@@ -24,15 +24,13 @@ class BlockPool {
   [[nodiscard]] Bytes pinned() const { return reserved_ - empty_; }  // in segments that hold a live block
 
  private:
-  
-struct Block {
+  struct Block {
     Bytes address = 0;
     Bytes size = 0;
     int before = -1;
     int after = -1;
     bool free = true;
-
-};
+  };
   [[nodiscard]] bool is_whole_segment(int block) const { return blocks_[block].before < 0 && blocks_[block].after < 0; }
   void list(int block);
   void unlist(int block);
@@ -40,8 +38,8 @@ struct Block {
 
   std::vector<Block> blocks_;
   FreeList free_;
-std::vector<int> spare_;  // entries of blocks_ that merged away
-std::vector<int> emptied_;  // segments that have been empty since the last release
+  std::vector<int> spare_;    // entries of blocks_ that merged away
+  std::vector<int> emptied_;  // segments that have been empty since the last release
   Bytes next_address_ = 0;
   Bytes reserved_ = 0;
   Bytes empty_ = 0;

@@ -56,6 +56,8 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
     device.capacity = scaled(kMiB, positive(value, key));
   } else if (key == "blas_mib") {
     device.blas_workspace = scaled(kMiB, positive(value, key));
+  } else if (key == "shared") {
+    device.shared = typed<bool>(value, key);
   } else if (key == "replicas") {
     device.replicas = std::max<std::int64_t>(scaled(1, positive(value, key)), 1);
   } else if (key == "lacks" && value.is_array()) {
@@ -63,7 +65,7 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
     for (const toml::node& item : *value.as_array())
       device.lacks.push_back(choice(item, key, {"fp16", "bf16", "fp8", "int8"}));
   } else if (key != "like") {
-    const Strings keys{"id", "name", "kind", "usable_mib", "lacks", "blas_mib", "replicas", "like"};
+    const Strings keys{"id", "name", "kind", "usable_mib", "lacks", "blas_mib", "shared", "replicas", "like"};
     throw Error(fmt::format("line {}: unknown key or wrong type for `{}`", value.source().begin.line, key),
                 fmt::format("{}the keys are {}", suggestion(key, keys), listing(keys)));
   }
@@ -74,9 +76,10 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
 Catalogue::Catalogue() { add(kBuiltIn, "the catalogue"); }
 
 void Catalogue::add_file(const std::filesystem::path& path) {
+  const std::ifstream stream(path, std::ios::binary);
+  if (!stream) throw Error(fmt::format("cannot read the device file `{}`", path.string()), "check its path");
   std::ostringstream text;
-  if (!(text << std::ifstream(path).rdbuf()))
-    throw Error(fmt::format("cannot read the device file `{}`", path.string()), "check its path");
+  text << stream.rdbuf();
   add(text.str(), path.string());
 }
 

@@ -16,7 +16,8 @@ struct Device {
   Strings lacks;       // precisions
   Bytes blas_workspace = 8'519'680;
   std::int64_t replicas = 1;
-  std::string like;  // the device that this one is another name for
+  bool shared = false;  // with the operating system and the CPU's data
+  std::string like;     // the device that this one is another name for
 };
 
 class Catalogue {

@@ -16,7 +16,9 @@ class FreeList {
     Bytes size;
     Bytes address;
     int block;
-    bool operator<(const Entry& other) const { return size != other.size ? size < other.size : address < other.address; }
+    bool operator<(const Entry& other) const {
+      return size != other.size ? size < other.size : address < other.address;
+    }
   };
 
   void insert(const Entry& entry) {

@@ -23,28 +23,29 @@ class CachingAllocator {
   explicit CachingAllocator(Bytes limit) : limit_(limit) {}
 
   int allocate(Bytes size) {
-  const int block = size <= kLargestTiny ? -1 : place(size);
-  tiny_ += block < 0 ? size : 0;
-  const Bytes tiny_segments = round_up(tiny_, kSmallSegment);
-  peaks_ = {std::max(peaks_.in_use, in_use_ + tiny_), std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments),
+    const int block = size <= kLargestTiny ? -1 : place(size);
+    tiny_ += block < 0 ? size : 0;
+    const Bytes tiny_segments = round_up(tiny_, kSmallSegment);
+    peaks_ = {std::max(peaks_.in_use, in_use_ + tiny_),
+              std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments),
               std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments)};
-  return block;
-}
-
-void free(int block, Bytes size) {
-  if (block < 0) {
-    tiny_ -= size;
-    return;
+    return block;
   }
-  BlockPool& pool = pools_[size <= kLargestSmall ? 0 : 1];
-  in_use_ -= pool.size_of(block);
-  pool.give_back(block);
-}
 
-[[nodiscard]] const Replay& peaks() const { return peaks_; }
+  void free(int block, Bytes size) {
+    if (block < 0) {
+      tiny_ -= size;
+      return;
+    }
+    BlockPool& pool = pools_[size <= kLargestSmall ? 0 : 1];
+    in_use_ -= pool.size_of(block);
+    pool.give_back(block);
+  }
 
-private:
-int place(Bytes size) {
+  [[nodiscard]] const Replay& peaks() const { return peaks_; }
+
+ private:
+  int place(Bytes size) {
     const bool small = size <= kLargestSmall;
     BlockPool& pool = pools_[small ? 0 : 1];
     std::optional<int> block = pool.best_fit(size);
@@ -61,10 +62,10 @@ int place(Bytes size) {
     const Bytes taken = small || pool.size_of(found) - size > kLargestSmall ? size : pool.size_of(found);
     pool.take(found, taken);
     in_use_ += taken;
-return found;
-}
+    return found;
+  }
 
-Bytes tiny_ = 0;
+  Bytes tiny_ = 0;
   Bytes limit_;
   std::array<BlockPool, 2> pools_;
   Bytes in_use_ = 0;
@@ -119,7 +120,8 @@ class ExpandableAllocator {
 };
 
 template <typename Allocator>
-Replay replay(Allocator& allocator, std::span<const Buffer> buffers, std::span<const Event> events, int optimizer_step) {
+Replay replay(Allocator& allocator, std::span<const Buffer> buffers, std::span<const Event> events,
+              int optimizer_step) {
   const auto allocate_resident = [&](bool optimizer) {
     for (const Buffer& buffer : buffers) {
       if (buffer.resident && buffer.bytes > 0 && (buffer.role == Role::Optimizer) == optimizer)
@@ -147,12 +149,12 @@ Replay replay(Allocator& allocator, std::span<const Buffer> buffers, std::span<c
 
 Replay replay_pytorch(std::span<const Buffer> buffers, std::span<const Event> events, int optimizer_step, Bytes limit) {
   CachingAllocator allocator(limit);
-return replay(allocator, buffers, events, optimizer_step);
+  return replay(allocator, buffers, events, optimizer_step);
 }
 
 Replay replay_expandable(std::span<const Buffer> buffers, std::span<const Event> events, int optimizer_step) {
   ExpandableAllocator allocator;
-return replay(allocator, buffers, events, optimizer_step);
+  return replay(allocator, buffers, events, optimizer_step);
 }
 
 }  // namespace onnx_mem

@@ -53,9 +53,9 @@ Graph fuse_as_xla(Graph graph) {
       node.for_each_read([&](TensorId id) { stored[index_of(graph.storage_of(id))] = true; });
   }
   Sources sources_of;  // of the tensors that are never stored
-  Ints counts;  // weights are always there, so they count for nothing
-for (const Tensor& tensor : graph.tensors) counts.push_back(tensor.stored() ? 0 : tensor.count());
-Sources summands_of;  // of the residual sums that the backward pass adds up again
+  Ints counts;         // weights are always there, so they count for nothing
+  for (const Tensor& tensor : graph.tensors) counts.push_back(tensor.stored() ? 0 : tensor.count());
+  Sources summands_of;  // of the residual sums that the backward pass adds up again
   for (Node& node : graph.nodes) {
     TensorIds sources;
     node.for_each_read([&](TensorId id) { sources.push_back(graph.storage_of(id)); });
@@ -64,12 +64,13 @@ Sources summands_of;  // of the residual sums that the backward pass adds up aga
 
     node.held = sources;
     const TensorIds operands = std::exchange(node.inputs, {});
-    
+
     const std::int64_t allowed = fused_sources({.op = node.op, .inputs = operands, .outputs = node.outputs});
     const TensorId first = node.outputs.empty() ? TensorId::None : node.outputs.front();
     std::erase_if(node.outputs, [&](TensorId id) {
       if (id == TensorId::None || graph[id].view_of != TensorId::None) return true;
-      if (stored[index_of(id)] || (allowed == 0 && node.op != "MaxPool" && node.phase != Phase::Optimizer)) return false;
+      if (stored[index_of(id)] || (allowed == 0 && node.op != "MaxPool" && node.phase != Phase::Optimizer))
+        return false;
       // Temporaries vanish, and a pool's gradient finds its maxima again instead of keeping indices.
       const bool indices = node.op == "MaxPool" && id != first;
       const auto large = std::ranges::count_if(
@@ -77,14 +78,15 @@ Sources summands_of;  // of the residual sums that the backward pass adds up aga
       const bool is_result = id == first || node.phase == Phase::Backward;
       const bool temporary = wiring.readers(id).empty() && node.phase != Phase::Forward &&
                              node.phase != Phase::Recompute && (allowed > 0 || node.phase == Phase::Optimizer);
-      const bool shrinks =
-          std::ranges::any_of(sources, [&](TensorId source) { return counts[index_of(source)] > 4 * counts[index_of(id)]; });
+      const bool shrinks = std::ranges::any_of(
+          sources, [&](TensorId source) { return counts[index_of(source)] > 4 * counts[index_of(id)]; });
       const bool fused = indices || temporary ||
                          (is_result && allowed > 0 && large <= allowed && !shrinks && sources.size() <= kMostOperands);
       if (fused) sources_of[id] = sources;
-if (!fused && node.op == "Add") {
-  if (TensorIds summands = expanded(sources, summands_of); summands.size() <= kMostSummands) summands_of[id] = std::move(summands);
-}
+      if (!fused && node.op == "Add") {
+        if (TensorIds summands = expanded(sources, summands_of); summands.size() <= kMostSummands)
+          summands_of[id] = std::move(summands);
+      }
       return fused;
     });
   }

@@ -77,7 +77,7 @@ struct Declared {
   Kind kind = Kind::Tensor;
   DType dtype = DType::Undefined;
   bool optional = false;
-std::optional<std::vector<DeclaredDim>> dims;
+  std::optional<std::vector<DeclaredDim>> dims;
 };
 
 // Facts about the file, which no pass changes.

@@ -36,7 +36,7 @@ struct TensorType {
   DType dtype = DType::Undefined;
   bool exact = true;  // false: the shape, and any values, are upper bounds
   bool optional = false;
-Shape shape;
+  Shape shape;
   SharedValues values;
   std::vector<Element> elements;  // of a sequence
 

@@ -282,13 +282,15 @@ class Converter {
     std::vector<Node>& nodes = graph_.nodes;
     const auto rebuilt = [](const Node& node) { return node.source_op.empty() && node.module == ModuleId::Root; };
     for (Node& node : nodes) {
-  // Newer versions give a layer the metadata of the BatchNorm that was folded into it.
-  const bool took_norm = contains(node.source_op, "batch_norm") && one_of(node.op, {"Conv", "ConvTranspose", "Gemm"});
-  if (took_norm) node.attributes.set("folded_norm_module", static_cast<std::int64_t>(node.module));
-  if ((took_norm || rebuilt(node)) && node.input(1) != TensorId::None && graph_[node.inputs[1]].origin == Origin::Initializer) {
-    node.module = modules_.from_weight_name(graph_[node.inputs[1]].name);
-  }
-}
+      // Newer versions give a layer the metadata of the BatchNorm that was folded into it.
+      const bool took_norm =
+          contains(node.source_op, "batch_norm") && one_of(node.op, {"Conv", "ConvTranspose", "Gemm"});
+      if (took_norm) node.attributes.set("folded_norm_module", static_cast<std::int64_t>(node.module));
+      if ((took_norm || rebuilt(node)) && node.input(1) != TensorId::None &&
+          graph_[node.inputs[1]].origin == Origin::Initializer) {
+        node.module = modules_.from_weight_name(graph_[node.inputs[1]].name);
+      }
+    }
     for (auto run = nodes.begin(); (run = std::find_if(run, nodes.end(), rebuilt)) != nodes.end();) {
       const auto after = std::find_if_not(run, nodes.end(), rebuilt);
       const bool enclosed = run != nodes.begin() && after != nodes.end();

@@ -145,10 +145,10 @@ Declared read_type(const onnx::TypeProto& proto) {
   if (proto.has_tensor_type()) return declared_tensor(proto.tensor_type());
   if (proto.has_sparse_tensor_type()) return declared_tensor(proto.sparse_tensor_type());
   Declared declared;
-if (proto.has_optional_type()) {
- declared = read_type(proto.optional_type().elem_type());
- declared.optional = true;
-} else if (proto.has_sequence_type()) {
+  if (proto.has_optional_type()) {
+    declared = read_type(proto.optional_type().elem_type());
+    declared.optional = true;
+  } else if (proto.has_sequence_type()) {
     declared = read_type(proto.sequence_type().elem_type());
     declared.kind = Kind::Sequence;
   } else if (proto.has_map_type()) {

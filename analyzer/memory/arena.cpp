@@ -77,6 +77,7 @@ class Placer {
   }
 
   [[nodiscard]] const std::vector<int>& members() const { return members_; }
+  [[nodiscard]] const std::vector<int>& overlaps(int index) const { return overlaps_[index]; }
   [[nodiscard]] std::int64_t work() const { return work_; }
 
   Bytes place(const std::vector<int>& order, std::vector<Bytes>& offsets) {
@@ -100,6 +101,30 @@ class Placer {
     return size;
   }
 
+  // Builds from the bottom up instead: always the buffer that can lie lowest, and of those the first in the order.
+  Bytes stack(const std::vector<int>& order, std::vector<Bytes>& offsets) {
+    std::vector<int> waiting = order;
+    for (const int index : order) offsets[index] = 0;
+    std::vector<char> placed(buffers_.size());
+    Bytes size = 0;
+    while (!waiting.empty()) {
+      Bytes level = INT64_MAX;
+      for (const int index : waiting) level = std::min(level, offsets[index]);
+      work_ += std::ssize(waiting) / 4;
+      std::erase_if(waiting, [&](int index) {
+        if (offsets[index] != level) return false;
+        const Bytes top = level + buffers_[index].bytes;
+        placed[index] = 1;
+        for (const int other : overlaps_[index])
+          offsets[other] = placed[other] != 0 ? offsets[other] : std::max(offsets[other], top);
+        size = std::max(size, top);
+        work_ += (std::ssize(overlaps_[index]) / 4) + 1;
+        return true;
+      });
+    }
+    return size;
+  }
+
  private:
   std::span<const Buffer> buffers_;
   std::vector<std::vector<int>> overlaps_;
@@ -108,20 +133,20 @@ class Placer {
   std::int64_t work_ = 0;
 };
 
-// Hill climbing on the order: a buffer that ends above the lower bound is moved earlier.
+// Hill climbing on the order. A move takes a buffer that ends above the lower bound, or one that is alive with it.
 void search(Placer& placer, std::span<const Buffer> buffers, std::vector<int> order, std::int64_t work, Arena& best) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): results must repeat
   std::vector<Bytes> offsets(buffers.size());
-  std::vector<std::size_t> culprits;
+  std::vector<int> culprits;
   double least_excess = HUGE_VAL;
   for (std::vector<int> tried = order; placer.work() < work && ratio(best.size, best.lower_bound) > 1.001;) {
-    const Bytes size = placer.place(tried, offsets);
+    const Bytes size = placer.stack(tried, offsets);
     if (size < best.size) best = {offsets, size, best.lower_bound};
-    std::vector<std::size_t> above;
+    std::vector<int> above;
     double excess = 0;
-    for (std::size_t rank = 0; rank < tried.size(); ++rank) {
-      const auto over = static_cast<double>(offsets[tried[rank]] + buffers[tried[rank]].bytes - best.lower_bound);
-      if (over > 0) above.push_back(rank);
+    for (const int index : tried) {
+      const auto over = static_cast<double>(offsets[index] + buffers[index].bytes - best.lower_bound);
+      if (over > 0) above.push_back(index);
       if (over > 0) excess += over * over * over;
     }
     if (excess <= least_excess) {
@@ -130,10 +155,13 @@ void search(Placer& placer, std::span<const Buffer> buffers, std::vector<int> or
       culprits = above;
     }
     tried = order;
-    const std::size_t from =
-        random() % 3 == 0 || culprits.empty() ? random() % tried.size() : culprits[random() % culprits.size()];
-    const auto moved = tried.begin() + static_cast<std::ptrdiff_t>(from);
-    std::rotate(tried.begin() + static_cast<std::ptrdiff_t>(random() % (from + 1)), moved, moved + 1);
+    for (std::size_t moves = 1 + (random() % 2); moves > 0 && !culprits.empty(); --moves) {
+      const int culprit = culprits[random() % culprits.size()];
+      const std::vector<int>& near = placer.overlaps(culprit);
+      const int moved = near.empty() || random() % 4 == 0 ? culprit : near[random() % near.size()];
+      std::erase(tried, moved);
+      tried.insert(tried.begin() + static_cast<std::ptrdiff_t>(random() % (tried.size() + 1)), moved);
+    }
   }
 }
 
@@ -147,7 +175,7 @@ Arena pack(std::span<const Buffer> buffers, std::int64_t search_work) {
   if (placer.members().empty()) return best;
 
   std::vector<int> best_order;
-  Bytes best_greedy = INT64_MAX;
+  Bytes best_stacked = INT64_MAX;
   std::vector<Bytes> offsets(buffers.size());
   // Largest first, largest area first, longest-lived first.
   for (const auto& [size_power, life_power] : {std::pair{1, 0}, {1, 1}, {0, 1}}) {
@@ -161,8 +189,11 @@ Arena pack(std::span<const Buffer> buffers, std::int64_t search_work) {
     const Bytes size = placer.place(order, offsets);
     if (size < best.size) best = {offsets, size, best.lower_bound};
     if (size == best.lower_bound) return best;
-    if (size < best_greedy) best_order = order;
-    best_greedy = std::min(best_greedy, size);
+    if (placer.work() > search_work) continue;
+    const Bytes stacked = placer.stack(order, offsets);
+    if (stacked < best.size) best = {offsets, stacked, best.lower_bound};
+    if (stacked < best_stacked) best_order = order;
+    best_stacked = std::min(best_stacked, stacked);
   }
   search(placer, buffers, best_order, search_work, best);
   return best;

@@ -62,10 +62,11 @@ class Adviser {
     }
   }
 
-  // Lists a change unless it still does not fit, and says whether it fits for certain.
+  // Lists a change if it improves the verdict, and says whether it fits for certain.
   bool offer(const OptionValues& changes, const std::string& description, std::string cost) {
     const std::optional<Result> result = with(changes);
-    if (!result || result->devices.front().verdict == Verdict::No || !result->devices.front().lacks.empty())
+    if (!result || result->devices.front().verdict >= advice_.result.devices.front().verdict ||
+        !result->devices.front().lacks.empty())
       return false;
     if (result->remat.recompute_fraction > 0)
       cost = fmt::format("{}{}{:.0f}% of the forward pass runs twice", cost, cost.empty() ? "" : "; ",
@@ -124,6 +125,8 @@ class Adviser {
       if (!offer({{"optimizer", "adam8bit"}}, "8-bit optimizer state", "needs bitsandbytes"))
         offer({{"optimizer", "sgd"}}, "an optimizer without state", "needs tuning again");
     }
+    if (may_mix && !mixes && !splits)
+      offer({{"precision", "bf16"}}, "bfloat16 weights and state", "small updates are rounded away");
     if (may_change("freeze") && settings_.frozen.empty() && settings_.trainable.empty()) train_only_the_head();
   }
 
@@ -153,7 +156,7 @@ class Adviser {
   void larger_device() {
     std::vector<Device> larger = catalogue_of(settings_).devices();
     std::erase_if(larger, [&](const Device& other) {
-      return other.tpu != device().tpu || !other.like.empty() ||
+      return other.tpu != device().tpu || other.shared || !other.like.empty() ||
              other.capacity <= std::max(device().capacity, advice_.result.devices.front().need.high);
     });
     std::ranges::stable_sort(larger, {}, &Device::capacity);

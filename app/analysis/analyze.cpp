@@ -50,8 +50,9 @@ RematResult plan_remat(Session& session, const Scenario& scenario, Detail detail
   return remat;
 }
 
-std::string missing_precision(const Scenario& scenario, const Device& device) {
-  std::string needed = word_of("precision", scenario.precision);
+std::string missing_precision(const Scenario& scenario, const Device& device, const std::string& native) {
+  std::string needed =
+      scenario.precision == Precision::Native && !device.tpu ? native : word_of("precision", scenario.precision);
   if (scenario.precision == Precision::Amp || scenario.precision == Precision::Int4)
     needed = device.tpu ? "bf16" : "fp16";
   return std::ranges::find(device.lacks, needed) != device.lacks.end() ? needed : "";
@@ -61,10 +62,14 @@ void judge(Session& session, Estimator& estimator, Detail detail, Result& result
   for (const Device& device : result.scenario.devices) {
     DeviceResult& fit = result.devices.emplace_back(device, estimator.requirement(session.batch(), device));
     fit.verdict = fit.need.verdict(device.capacity);
-    fit.lacks = missing_precision(result.scenario, device);
+    fit.lacks = missing_precision(result.scenario, device, session.native_precision());
     if (!fit.lacks.empty())
       result.assumptions.push_back(
           fmt::format("{} has no {} arithmetic: its verdict is on memory alone", device.id, fit.lacks));
+    if (device.shared && !result.scenario.settings.environment.context) {
+      result.assumptions.push_back(
+          fmt::format("{} also holds the operating system, which is not counted; add it with --context", device.id));
+    }
     if (detail == Detail::Verdicts || !estimator.batch_can_change()) continue;
     fit.max_batch = estimator.largest_batch(device, &Requirement::central, Estimator::kLargestBatch);
     fit.safe_batch = estimator.largest_batch(device, &Requirement::high, *fit.max_batch);
@@ -82,8 +87,8 @@ void state_assumptions(Result& result) {
   }
   if (scenario.devices.front().replicas > 1)
     said.emplace_back("memory is not pooled: each replica holds the whole model and its own batch");
-  if (!result.remat.plan.empty() && scenario.runtime == Runtime::Xla)
-    said.emplace_back("the plan was chosen for eager PyTorch; XLA may recompute more by itself");
+  if (scenario.runtime == Runtime::Xla && scenario.trains())
+    said.emplace_back("TPU figures are estimates: XLA may recompute by itself, and then fits more");
   if (settings.measured_peak)
     said.push_back(fmt::format("calibrated to a measured {}", format_bytes(*settings.measured_peak)));
   if (settings.has_decimal_sizes) said.emplace_back("GB and MB are decimal (1 GB is 0.93 GiB); this report uses GiB");
@@ -114,6 +119,9 @@ void describe_model(Session& session, Result& result) {
     input_bytes = checked_add(input_bytes, shaped[id].bytes());
     input_elements = checked_add(input_elements, shaped[id].count());
   }
+  std::string& label = result.scenario.label;
+  if (const std::size_t at = label.find("native"); at != std::string::npos)
+    label.replace(at, std::size("native") - 1, session.native_precision());
   result.batch = session.inputs().batch();
   result.resolution = session.inputs().resolution();
   result.flops = flops_of(shaped);

@@ -54,8 +54,8 @@ void Estimator::anchor(Line& line) const {
   if (line.near) return;
   const std::int64_t near = std::max(session_->batch(), kSmallestAnchor);
   Trace first = near == session_->batch() && line.requested ? *line.requested : trace(line, near);
-line.straight = first.learn_growth(trace(line, near + kAnchorDistance));
-line.near = std::move(first);
+  line.straight = first.learn_growth(trace(line, near + kAnchorDistance));
+  line.near = std::move(first);
 }
 
 Workload Estimator::along(Line& line, std::int64_t batch) const {
@@ -102,15 +102,15 @@ std::int64_t Estimator::largest_batch(const Device& device, Bytes Requirement::*
   Probe fails{at_most + 1, 0};
   // The need is nearly a straight line, so each try is where the line through the last one meets the capacity.
   Bytes origin = 0;
-std::int64_t batch = at_most;
-if (at_most == kLargestBatch) {
-  // Live tensors are cheap to sum, and nearly the whole of the need.
-  const auto live = [&](std::int64_t size) { return timeline_of(workload_at(size).buffers).peak(); };
-  const Bytes near = live(kAnchorDistance);
-  const Bytes per_sample = std::max<Bytes>((live(2 * kAnchorDistance) - near) / kAnchorDistance, 1);
-  origin = near - (kAnchorDistance * per_sample) + requirement(session_->batch(), device).context;
-  batch = std::clamp<std::int64_t>(scaled(device.capacity - origin, kUsualShare) / per_sample, 1, at_most);
-}
+  std::int64_t batch = at_most;
+  if (at_most == kLargestBatch) {
+    // Live tensors are cheap to sum, and nearly the whole of the need.
+    const auto live = [&](std::int64_t size) { return timeline_of(workload_at(size).buffers).peak(); };
+    const Bytes near = live(kAnchorDistance);
+    const Bytes per_sample = std::max<Bytes>((live(2 * kAnchorDistance) - near) / kAnchorDistance, 1);
+    origin = near - (kAnchorDistance * per_sample) + requirement(session_->batch(), device).context;
+    batch = std::clamp<std::int64_t>(scaled(device.capacity - origin, kUsualShare) / per_sample, 1, at_most);
+  }
   for (int tries = 1; fails.batch - fits.batch > 1; ++tries) {
     Probe probe{batch, INT64_MAX / 2};
     try {
@@ -124,7 +124,6 @@ if (at_most == kLargestBatch) {
     const std::int64_t halfway = fails.need == 0 ? std::min(4 * fits.batch, at_most) : (fits.batch + fails.batch) / 2;
     batch = bisects ? halfway : static_cast<std::int64_t>(std::clamp(guess, 0.0, static_cast<double>(at_most)));
     batch = std::max(std::min(batch, fails.batch - 1), fits.batch + 1);
-    
   }
   return fits.batch;
 }

@@ -27,7 +27,7 @@ class Estimator {
     Plan plan;
     std::optional<Trace> requested;
     std::optional<Trace> near;
-    
+
     bool straight = false;
   };
   [[nodiscard]] Trace trace(const Line& line, std::int64_t batch) const;

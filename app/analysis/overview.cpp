@@ -9,38 +9,18 @@
 namespace onnx_mem {
 namespace {
 
-// The file's own precision, by its usual name where it has one.
-std::string native_name(Session& session) {
-  const Graph& graph = session.shaped(session.batch());
-  std::map<DType, Bytes> weights;
-  for (const Tensor& tensor : graph.tensors)
-    weights[tensor.dtype] += tensor.stored() && tensor.rank() > 1 ? tensor.bytes() : 0;
-  const DType most = std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })->first;
-  const std::map<DType, std::string> names{
-      {DType::Float32, "fp32"}, {DType::Float16, "fp16"}, {DType::BFloat16, "bf16"}};
-  return names.contains(most) ? names.at(most) : "native";
-}
-
 class Rows {
  public:
   Rows(Session& session, const Settings& settings, Findings& findings)
-      : session_(&session),
-        settings_(settings),
-        findings_(&findings),
-        devices_(resolve_devices(settings)),
-        native_(native_name(session)) {
+      : session_(&session), settings_(settings), findings_(&findings), devices_(resolve_devices(settings)) {
     if (settings.measured_peak && !settings.mode)
       throw Error("--calibrate needs the scenario that was measured", "add --mode, and its precision and device");
   }
-
-  [[nodiscard]] const std::string& native() const { return native_; }
 
   void add(Settings row, const std::string& suffix = "") {
     std::vector<Device> devices = devices_;
     if (!suffix.empty()) std::erase_if(devices, [](const Device& device) { return device.tpu; });
     for (Scenario& scenario : scenarios_of(row, devices)) {
-      if (const std::size_t at = scenario.label.find("native"); at != std::string::npos)
-        scenario.label.replace(at, 6, native_);
       scenario.label += suffix;
       if (scenario.runtime == Runtime::Xla && row.precision == Precision::Fp16 && !settings_.precision)
         scenario.precision = Precision::Bf16;
@@ -82,7 +62,6 @@ class Rows {
   Settings settings_;
   Findings* findings_;
   std::vector<Device> devices_;
-  std::string native_;
 };
 
 }  // namespace
@@ -93,7 +72,7 @@ void add_overview(Session& session, const Settings& settings, Findings& findings
     rows.add(settings);
     return;
   }
-  const bool adds_half = !settings.precision && rows.native() == "fp32";
+  const bool adds_half = !settings.precision && session.native_precision() == "fp32";
   rows.add(rows.row(Mode::Inference));
   if (adds_half) rows.add(rows.row(Mode::Inference, Precision::Fp16));
   if (!settings.runtime && settings.precision != Precision::Amp) {

@@ -38,6 +38,20 @@ void Session::resize(SizeRequest size) {
   cache_.clear();
 }
 
+std::string Session::native_precision() const {
+  std::map<DType, double> weights;
+  for (const Member& member : members_) {
+    for (const Tensor& tensor : member.model.tensors) {
+      if (tensor.stored() && tensor.rank() > 1) weights[tensor.dtype] += static_cast<double>(tensor.bytes());
+    }
+  }
+  if (weights.empty() && !inputs_.types.empty()) weights[inputs_.types.front().dtype] = 0;
+  const auto most = std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; });
+  const std::map<DType, std::string> names{
+      {DType::Float32, "fp32"}, {DType::Float16, "fp16"}, {DType::BFloat16, "bf16"}};
+  return most != weights.end() && names.contains(most->first) ? names.at(most->first) : "native";
+}
+
 Session::Sized& Session::sized(std::int64_t batch) {
   const auto found = std::ranges::find(cache_, batch, [](const auto& entry) { return entry.first; });
   if (found != cache_.end()) {

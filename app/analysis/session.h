@@ -21,6 +21,9 @@ class Session {
   [[nodiscard]] std::int64_t batch() const { return inputs_.batch().value_or(1); }
   void resize(SizeRequest size);
 
+  // The type of most of the weights: fp32, fp16, bf16, or else "native".
+  [[nodiscard]] std::string native_precision() const;
+
   const Graph& shaped(std::int64_t batch);
   const Graph& recovered(std::int64_t batch, const RecoverOptions& options);
 

@@ -66,7 +66,9 @@ bool Trace::learn_growth(const Trace& other) {
       growing_axes += growth[axis] > 0 ? 1 : 0;
     }
     const bool straight = growing_axes == 1 && workload_.runtime != Runtime::Xla && bits_of(layout.dtype) >= 8;
-    growths_.push_back({index, growth, straight ? (other.workload_.buffers[index].bytes - workload_.buffers[index].bytes) / distance : 0});
+    growths_.push_back(
+        {index, growth,
+         straight ? (other.workload_.buffers[index].bytes - workload_.buffers[index].bytes) / distance : 0});
   }
   return true;
 }
@@ -74,7 +76,9 @@ bool Trace::learn_growth(const Trace& other) {
 Workload Trace::at(std::int64_t batch) const {
   Workload workload = workload_;
   workload.largest_convolution = checked_mul(workload_.largest_convolution / batch_, batch);
-  const auto grown = [&](std::int64_t size, std::int64_t per_sample) { return std::max<std::int64_t>(checked_add(size, checked_mul(per_sample, batch - batch_)), 0); };
+  const auto grown = [&](std::int64_t size, std::int64_t per_sample) {
+    return std::max<std::int64_t>(checked_add(size, checked_mul(per_sample, batch - batch_)), 0);
+  };
   Shape shape;
   for (const Growth& growth : growths_) {
     Bytes& bytes = workload.buffers[growth.buffer].bytes;

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::int64_t kConfigVersion = 1;
+constexpr std::string_view kConfigVersion = "1";
 
 // Any value, as it would be typed after its flag. A list of numbers is a shape.
 std::string as_typed(const toml::node& node) {
@@ -80,7 +80,7 @@ std::string normal_pattern(std::string pattern) {
 
 Config read_table(const toml::table& table, const fs::path& file) {
   Config config{file};
-  if (table.contains("version") && table["version"].value<std::int64_t>() != kConfigVersion)
+  if (table.contains("version") && as_typed(*table.get("version")) != kConfigVersion)
     throw Error("its `version` is not 1", "upgrade onnx-mem");
   const OptionValues defaults = read_options(table, {"model", "exclude", "version"}, config.folder(), {});
   if (const toml::node* excluded = table.get("exclude"))

@@ -112,7 +112,11 @@ std::string comparison_table(const Findings& findings, Format format) {
       text += line(pair[0]->scenario.label + ": the largest differences at the peak") +
               difference_table(*pair[0], *pair[1], format) + "\n";
     }
-    text += line(fmt::format("{}   ≤ an upper bound   (in all replicas)", kBatchLegend));
+    text += line(std::string(kBatchLegend));
+    const auto replicated = [](const Result& result) { return result.devices.front().device.replicas > 1; };
+    if (std::ranges::any_of(findings.results, replicated)) text += line("batches are for each device (and in all)");
+    if (!std::ranges::all_of(findings.results, &Result::exact))
+      text += line("≤ an upper bound: some sizes depend on the data");
   }
   for (const std::string& note : findings.notes) text += line(note);
   for (const Failure& failure : findings.failures) text += line("not analyzed: " + failure.message);

@@ -73,9 +73,10 @@ std::string overview_text(const Findings& findings, bool colour) {
   const auto training =
       std::ranges::find_if(findings.results, [](const Result& result) { return result.scenario.trains(); });
   if (training != findings.results.end()) {
-    text += fmt::format("{}: weights {}, activations {}, gradients {}, optimizer {}\n", training->scenario.label,
-        format_bytes(training->at_peak(Role::Weight)), format_bytes(training->at_peak(Role::Activation)),
-        format_bytes(training->at_peak(Role::Gradient)), format_bytes(training->at_peak(Role::Optimizer)));
+    text +=
+        fmt::format("{}: weights {}, activations {}, gradients {}, optimizer {}\n", training->scenario.label,
+                    format_bytes(training->at_peak(Role::Weight)), format_bytes(training->at_peak(Role::Activation)),
+                    format_bytes(training->at_peak(Role::Gradient)), format_bytes(training->at_peak(Role::Optimizer)));
   }
   text += fmt::format("\n{}\n{}", first.scenario.label, peak_section(first, 3));
   if (first.host) text += host_section(*first.host, colour);

@@ -123,11 +123,13 @@ std::string plan_snippet(const Plan& plan) {
       "step.\nonnx_mem.apply_plan(model, [\n   ";
   std::size_t column = 3;
   for (const Segment& segment : plan) {
+    if (column > 3 && column + fmt::formatted_size("{}", segment.modules) + 2 > kScreenWidth)
+      text += "\n" + std::string(column = 3, ' ');
     for (std::size_t index = 0; index < segment.modules.size(); ++index) {
       // fmt's escapes are valid in Python's string literals too.
       const std::string item = fmt::format(" {}{:?}{},", index == 0 ? "[" : "", segment.modules[index],
                                            index + 1 == segment.modules.size() ? "]" : "");
-      if (column > 3 && column + item.size() > kScreenWidth) text += "\n" + std::string(column = 3, ' ');
+      if (index > 0 && column + item.size() > kScreenWidth) text += "\n" + std::string(column = 4, ' ');
       text += item;
       column += item.size();
     }

@@ -48,9 +48,10 @@ class Restorer : private Matcher {
 
  private:
   [[nodiscard]] bool is_candidate(const Node& node) const {
-    const bool folds = one_of(node.op, {"Conv", "ConvTranspose"}) || (node.op == "Gemm" && contains(node.source_op, "batch_norm"));
-return folds && node.input(2) != TensorId::None &&
-           graph()[node.inputs[1]].stored() && graph()[node.inputs[2]].stored() && result(&node) != TensorId::None &&
+    const bool folds =
+        one_of(node.op, {"Conv", "ConvTranspose"}) || (node.op == "Gemm" && contains(node.source_op, "batch_norm"));
+    return folds && node.input(2) != TensorId::None && graph()[node.inputs[1]].stored() &&
+           graph()[node.inputs[2]].stored() && result(&node) != TensorId::None &&
            reader(&node, "BatchNormalization") == nullptr;
   }
 
@@ -76,8 +77,9 @@ return folds && node.input(2) != TensorId::None &&
   // The module that the lost layer most likely was, which matters only to checkpointing.
   ModuleId home_of(const Node& conv) {
     const auto* recorded = conv.attributes.find<std::int64_t>("folded_norm_module");
-if (recorded != nullptr && *recorded >= 0 && *recorded < std::ssize(graph().file->modules)) return static_cast<ModuleId>(*recorded);
-const Module layer = graph().module(conv.module);
+    if (recorded != nullptr && *recorded >= 0 && *recorded < std::ssize(graph().file->modules))
+      return static_cast<ModuleId>(*recorded);
+    const Module layer = graph().module(conv.module);
     ModuleId next = wiring().readers(result(&conv)).empty()
                         ? ModuleId::Root
                         : graph().nodes[wiring().readers(result(&conv)).front()].module;

@@ -38,7 +38,8 @@ void drop_shape_arithmetic(Graph& graph) {
 // TorchScript spells out the statistics of a BatchNorm that has no running ones. The real kernel computes its own.
 void drop_batch_statistics(Graph& graph) {
   for (Node& node : graph.nodes) {
-    if (node.op == "BatchNormalization" && node.input(3) != TensorId::None && !graph[node.inputs[3]].stored()) node.inputs.resize(3);
+    if (node.op == "BatchNormalization" && node.input(3) != TensorId::None && !graph[node.inputs[3]].stored())
+      node.inputs.resize(3);
   }
 }
 
@@ -100,7 +101,7 @@ void add_dropout(Graph& graph, const Strings& patterns) {
 Graph recover(Graph graph, const RecoverOptions& options) {
   mark_parameters(graph);
   drop_batch_statistics(graph);
-drop_shape_arithmetic(graph);
+  drop_shape_arithmetic(graph);
   recover_attention(graph, options.attention);
   const Exporter exporter = graph.file->exporter;
   const bool from_pytorch = exporter == Exporter::TorchScript || exporter == Exporter::Dynamo;

@@ -15,11 +15,9 @@ namespace {
 
 constexpr TensorId kNone = TensorId::None;
 
-// Hidden-sized tensors that a recurrent cell keeps for each step: its gates and states.
-std::int64_t kept_per_step(std::string_view op) {
-  if (op == "LSTM") return 7;
-  return op == "GRU" ? 6 : 1;
-}
+// Hidden-sized tensors that a recurrent cell keeps for each step, besides its output: an LSTM's four gates, its cell
+// state and the tanh of that, and as many for a GRU.
+std::int64_t kept_per_step(std::string_view op) { return op == "RNN" ? 1 : 6; }
 
 class Eager {
  public:
@@ -169,7 +167,8 @@ class Eager {
     }
   }
 
-  // Libraries run these in place after a layer. One that saves its input copies it first, which costs the same as not.
+  // Libraries run these in place after a layer. In training that saves little or nothing, and an export does not show
+  // it, so there it is not counted on.
   void write_in_place(const Node& node) {
     const TensorId input = node.inputs[0];
     const bool usual =
@@ -177,7 +176,7 @@ class Eager {
     if (!usual || tensor(input).origin != Origin::Computed || tensor(input).view_of != kNone ||
         wiring_.sole_reader(input) != step_ || saved_.contains(input))
       return;
-    if (!tensor(input).requires_grad || derivative_of(node).saves == Saves::Output)
+    if (!tensor(input).requires_grad || node.attributes.integer("inplace") != 0)
       tensor(node.outputs[0]).view_of = input;
   }
 
@@ -249,7 +248,7 @@ class Eager {
   }
 
   // The caller of a module holds its arguments until it returns. So does a variable the list that a module has
-// gathered to concatenate; a pair is usually written in place, and dies at once.
+  // gathered to concatenate; a pair is usually written in place, and dies at once.
   void hold_arguments() {
     const Wiring wiring(*graph_);
     for (const Call& call : find_calls(*graph_)) {
@@ -257,10 +256,9 @@ class Eager {
       for (int step = call.first; step <= call.last; ++step) {
         for (const TensorId id : graph_->nodes[step].inputs) {
           if (id == kNone || wiring.producer(id) < 0 || wiring.readers(id).back() >= call.last) continue;
-const Node& node = graph_->nodes[step];
-const bool in_list = node.op == "Concat" && node.inputs.size() > 2 && node.module == call.module;
-if (wiring.producer(id) < call.first || in_list) arguments.insert(id);
-
+          const Node& node = graph_->nodes[step];
+          const bool in_list = node.op == "Concat" && node.inputs.size() > 2 && node.module == call.module;
+          if (wiring.producer(id) < call.first || in_list) arguments.insert(id);
         }
       }
       TensorIds& held = graph_->nodes[call.last].held;

@@ -74,7 +74,7 @@ bool Patcher::stretch_stored(int step, std::size_t slot, std::size_t axis, std::
 
 // Stretches the operands that are as long as the result on that axis, counting axes from the end as broadcasting does.
 bool Patcher::stretch_aligned(int step, std::size_t operands, const Shape& shape, std::size_t axis, std::int64_t size) {
-    bool any = false;
+  bool any = false;
   // Of operands that all have 1 there, the smallest is the one that runs along the axis, as arange(batch) does.
   std::vector<std::size_t> slots(operands);
   std::iota(slots.begin(), slots.end(), 0);
@@ -236,12 +236,14 @@ bool Patcher::rebase_plane(int step, std::size_t slot, Change height, Change wid
   }
   const auto holds = [&](int at, std::size_t operand, const Ints& values) {
     const TensorId id = graph_->nodes[at].input(operand);
-    return id != TensorId::None && (*graph_)[id].stored() && (*graph_)[id].values && std::ranges::equal(*(*graph_)[id].values, values);
+    return id != TensorId::None && (*graph_)[id].stored() && (*graph_)[id].values &&
+           std::ranges::equal(*(*graph_)[id].values, values);
   };
   std::vector<int> products;
   for (const int at : cone) {
     int before = graph_->nodes[at].op == "Floor" ? wiring_.producer(graph_->nodes[at].inputs[0]) : -1;
-    while (before >= 0 && graph_->nodes[before].op == "Cast") before = wiring_.producer(graph_->nodes[before].inputs[0]);
+    while (before >= 0 && graph_->nodes[before].op == "Cast")
+      before = wiring_.producer(graph_->nodes[before].inputs[0]);
     if (before >= 0 && graph_->nodes[before].op == "Mul") products.push_back(before);
   }
   if (products.size() != 2) return false;

@@ -20,7 +20,8 @@ class Patcher {
   void set_attribute(int step, const std::string& attribute, const Ints& values);
   // Makes one axis of a node's input `size` long, by patching the constants that it comes from.
   bool stretch(int step, std::size_t slot, std::size_t axis, std::int64_t size);
-  // For an operand computed as floor(height x scale), floor(width x scale) from the export's sides: puts in the new ones.
+  // For an operand computed as floor(height x scale), floor(width x scale) from the export's sides: puts in the new
+  // ones.
   bool rebase_plane(int step, std::size_t slot, Change height, Change width);
   // The first node that a patch has made stale since the last call, or `step` if none before it is.
   int take_rewind(int step);

@@ -13,7 +13,8 @@ namespace {
 // A factor belongs to the axes that it overlaps. One of size 1 has no width, so its place is a convention.
 class Dealer {
  public:
-  Dealer(const Shape& old, const ReshapeHints& hints, bool keeps_leading_one) : old_(&old), hints_(&hints), first_free_(keeps_leading_one ? 1 : 0), claimed_(old.size()) {
+  Dealer(const Shape& old, const ReshapeHints& hints, bool keeps_leading_one)
+      : old_(&old), hints_(&hints), first_free_(keeps_leading_one ? 1 : 0), claimed_(old.size()) {
     for (const std::int64_t extent : old) starts_.push_back(starts_.back() * extent);
     result_.shape = old;
     result_.factors.resize(old.size());
@@ -107,7 +108,7 @@ class Dealer {
   const Shape* old_;
   const ReshapeHints* hints_;
   std::size_t first_free_;
-Ints starts_{1};
+  Ints starts_{1};
   std::vector<bool> claimed_;
   Regrouped result_;
 };
@@ -132,8 +133,9 @@ std::optional<Regrouped> regroup(const std::vector<Change>& factors, const Shape
   }
   if (old_count != element_count(old_result)) return std::nullopt;
   // A batch that is 1 and stays 1 keeps its axis, so that a side which grew from 1 does not move there.
-const bool keeps_leading_one = !factors.empty() && factors[0].sizes() == Change().sizes() && old_result.size() > 1 && old_result[0] == 1 && !hints.open[0];
-auto result = Dealer(old_result, hints, keeps_leading_one).deal(merged);
+  const bool keeps_leading_one = !factors.empty() && factors[0].sizes() == Change().sizes() && old_result.size() > 1 &&
+                                 old_result[0] == 1 && !hints.open[0];
+  auto result = Dealer(old_result, hints, keeps_leading_one).deal(merged);
   if (!result || result->indivisible) return result;
   for (std::size_t axis = 0; axis < old_result.size(); ++axis) {
     std::int64_t product = 1;

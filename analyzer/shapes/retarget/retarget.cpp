@@ -51,8 +51,10 @@ class Retargeter {
       if (comparable()) axes_.follow(step_, reshaped_);
       ++step_;
     }
-        patcher_.report();
-    if (broadcasts_over_batch_) graph_->assume("a constant with a leading 1 is taken to broadcast over the batch; the file cannot show if it was repeated");
+    patcher_.report();
+    if (broadcasts_over_batch_)
+      graph_->assume(
+          "a constant with a leading 1 is taken to broadcast over the batch; the file cannot show if it was repeated");
   }
 
  private:
@@ -100,11 +102,10 @@ class Retargeter {
     const std::string& name = node().op;
     if (!op().exact() && name != "Reshape") return;
     if (name == "Reshape" || name == "Flatten") adapt_reshape();
-    if (is_broadcasting(name) && (node().opset >= 7 || node().attributes.integer("broadcast") == 0))
-      {
-adapt_operands(0, -1, false);
-note_leading_one();
-}
+    if (is_broadcasting(name) && (node().opset >= 7 || node().attributes.integer("broadcast") == 0)) {
+      adapt_operands(0, -1, false);
+      note_leading_one();
+    }
     if (name == "MatMul") adapt_matmul();
     if (name == "Concat")
       adapt_operands(0, static_cast<std::int64_t>(op().axis(node().attributes.integer("axis", 1), op().in(0).rank())),
@@ -117,9 +118,10 @@ note_leading_one();
     if (one_of(name, {"Conv", "MaxPool", "AveragePool"}) && resized(0)) adapt_window();
     if (name == "ConvTranspose" && resized(0)) adapt_stated_output();
     if (name == "Gather") adapt_gather();
-if (name == "GatherND" && node().attributes.integer("batch_dims") == 0) adapt_index_grid(0, static_cast<std::size_t>(op().dim(1, -1)), 1);
-// A padding mask, which positions are counted along, is made for each sample.
-if (name == "CumSum" && op().in(0).stored() && op().in(0).rank() == 3) follow(0, 0, batch_);
+    if (name == "GatherND" && node().attributes.integer("batch_dims") == 0)
+      adapt_index_grid(0, static_cast<std::size_t>(op().dim(1, -1)), 1);
+    // A padding mask, which positions are counted along, is made for each sample.
+    if (name == "CumSum" && op().in(0).stored() && op().in(0).rank() == 3) follow(0, 0, batch_);
     adapt_companions();
   }
 
@@ -145,8 +147,11 @@ if (name == "CumSum" && op().in(0).stored() && op().in(0).rank() == 3) follow(0,
     const auto regrouped = regroup(factors, old_result(), reshape_hints());
     if (node().op == "Flatten") {
       const std::int64_t axis = node().attributes.integer("axis", 1);
-const auto rows = std::span(op().shape(0)).first(axis < 0 ? op().axis(axis, op().in(0).rank()) : std::min<std::size_t>(axis, old(0).size()));
-if (regrouped && !regrouped->indivisible && regrouped->shape[0] == element_count(rows)) reshaped_ = regrouped->factors;
+      const auto rows =
+          std::span(op().shape(0))
+              .first(axis < 0 ? op().axis(axis, op().in(0).rank()) : std::min<std::size_t>(axis, old(0).size()));
+      if (regrouped && !regrouped->indivisible && regrouped->shape[0] == element_count(rows))
+        reshaped_ = regrouped->factors;
       return;
     }
     std::optional<Shape> natural;
@@ -202,15 +207,18 @@ if (regrouped && !regrouped->indivisible && regrouped->shape[0] == element_count
   }
 
   void note_leading_one() {
-  node().for_each_read([&](TensorId id) {
-    const Tensor& operand = (*graph_)[id];
-    // A named parameter is never repeated. A constant that the exporter computed may have been.
-    const bool folded = operand.origin == Origin::ConstantNode || (operand.stored() && operand.name.starts_with("val_"));
-    if (folded && batch_.from == 1 && batch_.varies() && operand.rank() > 2 && operand.shape[0] == 1 && operand.count() > std::ranges::max(operand.shape)) broadcasts_over_batch_ = true;
-  });
-}
+    node().for_each_read([&](TensorId id) {
+      const Tensor& operand = (*graph_)[id];
+      // A named parameter is never repeated. A constant that the exporter computed may have been.
+      const bool folded =
+          operand.origin == Origin::ConstantNode || (operand.stored() && operand.name.starts_with("val_"));
+      if (folded && batch_.from == 1 && batch_.varies() && operand.rank() > 2 && operand.shape[0] == 1 &&
+          operand.count() > std::ranges::max(operand.shape))
+        broadcasts_over_batch_ = true;
+    });
+  }
 
-void adapt_matmul() {
+  void adapt_matmul() {
     if (old(0).size() < 2 || old(1).size() < 2) return;
     adapt_operands(2, -1, false);
   }
@@ -231,9 +239,9 @@ void adapt_matmul() {
     const bool only_batch = std::ranges::equal(std::span(old_result()).subspan(std::min<std::size_t>(1, target.size())),
                                                std::span(old(0)).subspan(extra == 0 && !old(0).empty() ? 1 : 0));
     // TorchScript exports repeat() as an Expand to ones and a Tile, of which the Tile is the repetition.
-const int reader = patcher_.wiring().sole_reader(node().outputs[0]);
-const bool before_tile = reader >= 0 && graph_->nodes[reader].op == "Tile";
-if (leads_with_one && only_batch && !before_tile && target[0] == batch_.from && old_result()[0] == batch_.from &&
+    const int reader = patcher_.wiring().sole_reader(node().outputs[0]);
+    const bool before_tile = reader >= 0 && graph_->nodes[reader].op == "Tile";
+    if (leads_with_one && only_batch && !before_tile && target[0] == batch_.from && old_result()[0] == batch_.from &&
         op().in(0).role == Role::Weight)
       target[0] = batch_.to;
     replace(1, "", target);
@@ -243,7 +251,7 @@ if (leads_with_one && only_batch && !before_tile && target[0] == batch_.from && 
     const Ints before = old_operand(3, "");
     Ints sizes = op().integers(3);
     if (before.size() != sizes.size()) return;
-if (sizes.size() == 4 && resized(0) && patcher_.rebase_plane(step_, 3, change_of(0, 2), change_of(0, 3))) return;
+    if (sizes.size() == 4 && resized(0) && patcher_.rebase_plane(step_, 3, change_of(0, 2), change_of(0, 3))) return;
     std::vector<std::size_t> scaled_axes;
     for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
       if (before[axis] != old(0)[axis]) scaled_axes.push_back(axis);
@@ -281,8 +289,10 @@ if (sizes.size() == 4 && resized(0) && patcher_.rebase_plane(step_, 3, change_of
       if (cut != known->cuts.end()) return cut->to;
     }
     // An axis as long as two others together, as a mask is over the past and the new tokens.
-if (const auto head = axes_.became(position); head && *head + axes_.became(whole.from - position).value_or(whole.from - position) == whole.to) return *head;
-if (2 * position == whole.from) return whole.to / 2;
+    if (const auto head = axes_.became(position);
+        head && *head + axes_.became(whole.from - position).value_or(whole.from - position) == whole.to)
+      return *head;
+    if (2 * position == whole.from) return whole.to / 2;
     return 2 * position > whole.from ? position + whole.to - whole.from : position;
   }
 
@@ -401,26 +411,30 @@ if (2 * position == whole.from) return whole.to / 2;
   }
 
   // Indices that enumerate some axes of the data have those axes themselves, in the same order.
-bool adapt_index_grid(std::size_t first_axis, std::size_t axis_count, std::size_t trailing) {
-  std::vector<Change> factors;
-  for (std::size_t axis = first_axis; axis < std::min(first_axis + axis_count, old(0).size()); ++axis) std::ranges::copy(axes_.factors(step_, 0, axis), std::back_inserter(factors));
-  std::size_t next = 0;
-  for (const Change& factor : factors) {
-    if (!factor.varies()) continue;
-    const std::size_t end = factor.batch ? 1 : old(1).size() - trailing;
-    std::size_t axis = end;
-    while (axis > next && old(1)[axis - 1] != factor.from) --axis;
-    if (axis == next || old(1).size() < 2 + trailing) return false;
-    follow(1, axis - 1, factor);
-    next = factor.batch ? 1 : next;
+  bool adapt_index_grid(std::size_t first_axis, std::size_t axis_count, std::size_t trailing) {
+    if (old(1).size() < 2 + trailing) return false;
+    std::vector<Change> factors;
+    for (std::size_t axis = first_axis; axis < std::min(first_axis + axis_count, old(0).size()); ++axis)
+      std::ranges::copy(axes_.factors(step_, 0, axis), std::back_inserter(factors));
+    std::size_t next = 0;
+    for (const Change& factor : factors) {
+      if (!factor.varies()) continue;
+      const std::size_t end = factor.batch ? 1 : old(1).size() - trailing;
+      std::size_t axis = end;
+      while (axis > next && old(1)[axis - 1] != factor.from) --axis;
+      if (axis == next) return false;
+      follow(1, axis - 1, factor);
+      next = factor.batch ? 1 : next;
+    }
+    return true;
   }
-  return true;
-}
 
-void adapt_gather() {
+  void adapt_gather() {
     const std::size_t axis = op().axis(node().attributes.integer("axis"), op().in(0).rank());
     const Axis* known = axes_.axis(node().inputs[0], axis);
-    if (known == nullptr || (known->factors.front().batch && adapt_index_grid(axis, 1, 0)) || op().in(1).role != Role::Weight) return;
+    if (known == nullptr || (known->factors.front().batch && adapt_index_grid(axis, 1, 0)) ||
+        op().in(1).role != Role::Weight)
+      return;
     const Change whole = change_of(0, axis);
     // Constant indices that covered the whole axis permute it.
     if (op().in(1).rank() == 1 && old(1)[0] == whole.from && whole.from > 1) {
@@ -465,7 +479,7 @@ void adapt_gather() {
   Patcher patcher_;
   int step_ = 0;
   Change batch_;
-bool broadcasts_over_batch_ = false;
+  bool broadcasts_over_batch_ = false;
   std::vector<std::vector<Change>> reshaped_;
   std::map<std::pair<std::int64_t, std::int64_t>, Padding> pads_;  // by the padded axis's two sizes
 };

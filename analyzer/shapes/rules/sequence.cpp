@@ -116,8 +116,8 @@ void concat_from_sequence(const Op& op) {
 void optional(const Op& op) {
   const auto* empty_type = op.attributes().find<TensorType>("type");
   TensorType type = op.has(0) || empty_type == nullptr ? op.in(0) : *empty_type;
-type.optional = op.is("Optional");
-op.set(0, type);
+  type.optional = op.is("Optional");
+  op.set(0, type);
 }
 
 void has_element(const Op& op) {
