@@ -50,9 +50,11 @@ set_source_files_properties(app/commands/command_line.cpp PROPERTIES COMPILE_DEF
 add_executable(onnx-mem app/main.cpp)
 target_link_libraries(onnx-mem PRIVATE app)
 
-include(cmake/Install.cmake OPTIONAL)
+include(cmake/Install.cmake)
 
-if(ONNX_MEM_TESTS AND EXISTS "${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt")
+if(ONNX_MEM_TESTS)
+  add_executable(pack-cases EXCLUDE_FROM_ALL tests/bench/pack_cases.cpp)
+  target_link_libraries(pack-cases PRIVATE analyzer)
   enable_testing()
   add_subdirectory(tests)
 endif()

@@ -63,7 +63,9 @@ class UNet(nn.Module):
 SAMPLES: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "convnext_tiny": (lambda: timm.create_model("convnext_tiny"), 224),
     "efficientnet_b0": (lambda: timm.create_model("efficientnet_b0"), 224),
+    "efficientnet_b4": (lambda: timm.create_model("efficientnet_b4"), 380),
     "efficientnet_b5": (lambda: timm.create_model("efficientnet_b5"), 456),
+    "efficientnet_b6": (lambda: timm.create_model("efficientnet_b6"), 528),
     "resnet50": (torchvision.models.resnet50, 224),
     "unet": (UNet, 256),
     "vit_base": (lambda: timm.create_model("vit_base_patch16_224"), 224),
