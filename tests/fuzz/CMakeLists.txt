@@ -1,0 +1,23 @@
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  message(FATAL_ERROR "The fuzz targets need clang; tests/fuzz/run.sh sets that up.")
+endif()
+
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+# Every other target links analyzer, and so is instrumented too.
+target_compile_options(analyzer PUBLIC ${sanitizers} -fsanitize=fuzzer-no-link -O1 -gline-tables-only)
+target_compile_definitions(analyzer PUBLIC _GLIBCXX_ASSERTIONS)
+target_link_options(analyzer PUBLIC ${sanitizers})
+
+add_custom_target(fuzzers)
+foreach(name model values config)
+  add_executable(fuzz-${name} ${name}_fuzzer.cpp entry.cpp)
+  target_link_libraries(fuzz-${name} PRIVATE app)
+  target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers fuzz-${name})
+endforeach()
+target_sources(fuzz-model PRIVATE model_mutator.cpp)
+target_link_libraries(fuzz-model PRIVATE ONNX::onnx_proto protobuf::libprotobuf)
+
+# toml++ 3.4 marks a branch of its test for Unicode spaces as unreachable, and letters such as é reach it.
+set_source_files_properties("${PROJECT_SOURCE_DIR}/app/check/config.cpp" TARGET_DIRECTORY app
+  PROPERTIES COMPILE_OPTIONS -fno-sanitize=unreachable)
