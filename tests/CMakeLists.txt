@@ -14,6 +14,11 @@ target_compile_definitions(onnx-mem-tests PRIVATE ONNX_MEM_SOURCE_DIR="${PROJECT
 # The time goes into compiling the tests, not into running them.
 target_compile_options(onnx-mem-tests PRIVATE -O0)
 
+# Never built: it gives clang-tidy the commands to compile the fuzz targets' sources with.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cpp)
+add_library(fuzz-sources OBJECT EXCLUDE_FROM_ALL ${fuzz_sources})
+target_link_libraries(fuzz-sources PRIVATE app ONNX::onnx_proto protobuf::libprotobuf)
+
 include(GoogleTest)
 gtest_discover_tests(onnx-mem-tests DISCOVERY_MODE PRE_TEST)
 

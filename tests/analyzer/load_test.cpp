@@ -137,6 +137,13 @@ TEST(Limits, RefuseSizesThatWouldOverflow) {
   EXPECT_TRUE(mentions(refusal("g (float[" + ones + "] x) => (y) { y = Neg(x) }"), {"limit of rank"}));
 }
 
+TEST(Limits, ADeclaredSizeThatOverflowsMayBeReplaced) {
+  const std::string model = R"(g (float[1,3,2,9223372036854775807] x) => (y) {
+    y = AveragePool<kernel_shape = [3,3], pads = [1,1,1,1]>(x)
+  })";
+  EXPECT_EQ(shape_of(shaped(model, "--resolution 8"), "y"), "1x3x8x8");
+}
+
 TEST(Modules, ComeFromTorchScriptNodeNames) {
   const Graph graph = loaded(torchscript() + R"(g (float[2] x) => (y) {
     ["/stages/stages.1/stages.1.0/act/Relu"] a = Relu(x)

@@ -169,6 +169,7 @@ TEST(Host, JudgesEachWayOfCaching) {
   const HostReport report = host_memory(
       {.prefetch = 0, .dataset_bytes = kGiB, .dataset_samples = 16384, .ram = 14 * kGiB}, kImage, kPixels, 1);
   std::vector<std::pair<Bytes, std::optional<Verdict>>> choices;
+  choices.reserve(report.choices.size());
   for (const HostChoice& choice : report.choices) choices.emplace_back(choice.bytes - kImage, choice.verdict);
   // 16384 images are 12 GiB as bytes, and four times that as floats.
   EXPECT_EQ(choices,

@@ -135,6 +135,11 @@ TEST(Attention, FollowsTheUser) {
   EXPECT_EQ(to_text(graph[producer_of(graph, "y").inputs[0]].shape), "1x2x64x64");
 }
 
+TEST(Attention, OfOneOperatorIsWrittenOutOnRequest) {
+  const std::string model = opset(23) + "g (float[2,3,4,8] q, float[2,3,6,8] k) => (y) { y = Attention(q, k, k) }";
+  EXPECT_EQ(ops_of(recovered(model, "--attention math")), "Mul MatMul Softmax MatMul");
+}
+
 TEST(Parameters, LeaveOutStatisticsBuffersAndScalars) {
   const Graph graph = recovered(torchscript() + R"(g (float[2,4] x) => (y)
       <float[4] a = {}, float[4] b = {}, float[4] c = {}, float[4] d = {}, float[4] "attn.mask" = {}, float eps = {0.1}> {
