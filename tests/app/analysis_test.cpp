@@ -7,7 +7,7 @@ namespace onnx_mem {
 namespace {
 
 // One sample model in one scenario.
-class Sample : public testing::TestWithParam<std::tuple<const char*, const char*>> {
+class Sample : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   static Scenario scenario() { return scenario_of(std::get<1>(GetParam())); }
 
