@@ -51,6 +51,7 @@ class Autocaster {
   void run() {
     Graph& graph = *graph_;
     std::vector<DType> in_file;
+    in_file.reserve(graph.tensors.size());
     for (const Tensor& tensor : graph.tensors) in_file.push_back(tensor.dtype);
     for (Node& node : std::exchange(graph.nodes, {})) {
       const Policy policy = policy_of(node);

@@ -55,14 +55,14 @@ Graph fuse_as_xla(Graph graph) {
   Sources sources_of;  // of the tensors that are never stored
   Ints counts;         // weights are always there, so they count for nothing
   for (const Tensor& tensor : graph.tensors) counts.push_back(tensor.stored() ? 0 : tensor.count());
+  // A checkpoint keeps its input precisely so that the summands can go.
+  const bool checkpointed = std::ranges::count(graph.nodes, Phase::Recompute, &Node::phase) > 0;
   Sources summands_of;  // of the residual sums that the backward pass adds up again
   for (Node& node : graph.nodes) {
     TensorIds sources;
     node.for_each_read([&](TensorId id) { sources.push_back(graph.storage_of(id)); });
     sources = expanded(sources, sources_of);
-    if (node.phase == Phase::Backward) sources = expanded(sources, summands_of);
-
-    node.held = sources;
+    node.held = node.phase == Phase::Backward ? expanded(sources, summands_of) : sources;
     const TensorIds operands = std::exchange(node.inputs, {});
 
     const std::int64_t allowed = fused_sources({.op = node.op, .inputs = operands, .outputs = node.outputs});
@@ -83,7 +83,7 @@ Graph fuse_as_xla(Graph graph) {
       const bool fused = indices || temporary ||
                          (is_result && allowed > 0 && large <= allowed && !shrinks && sources.size() <= kMostOperands);
       if (fused) sources_of[id] = sources;
-      if (!fused && node.op == "Add") {
+      if (!fused && node.op == "Add" && !checkpointed) {
         if (TensorIds summands = expanded(sources, summands_of); summands.size() <= kMostSummands)
           summands_of[id] = std::move(summands);
       }

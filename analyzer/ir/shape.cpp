@@ -28,6 +28,7 @@ std::int64_t checked_mul(std::int64_t a, std::int64_t b) {
 }
 
 std::int64_t checked_integer(long double value) {
+  if (value == static_cast<long double>(INT64_MAX)) return INT64_MAX;  // which rounds up where long double is a double
   if (std::isnan(value) || value < -0x1p63L || value >= 0x1p63L) overflow();
   return static_cast<std::int64_t>(value);
 }

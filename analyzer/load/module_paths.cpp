@@ -19,6 +19,10 @@ ModuleId ModuleTree::child(ModuleId parent, const std::string& path) {
 }
 
 ModuleId ModuleTree::from_node_name(std::string_view name) {
+  // Most nodes are in the module of the node before them.
+  const std::string_view folder = name.substr(0, name.rfind('/') + 1);
+  if (folder == last_folder_) return last_module_;
+  last_folder_ = folder;
   Strings scopes = split(name, '/');
   scopes.resize(std::min(scopes.size() - 1, kDeepestModule));
   ModuleId module = ModuleId::Root;
@@ -33,7 +37,7 @@ ModuleId ModuleTree::from_node_name(std::string_view name) {
     module = child(module, path);
     previous = scope;
   }
-  return module;
+  return last_module_ = module;
 }
 
 ModuleId ModuleTree::from_name_scopes(std::string_view scopes) {

@@ -26,6 +26,8 @@ class ModuleTree {
 
   std::vector<Module>* modules_;
   std::unordered_map<std::string, ModuleId> by_path_;
+  std::string last_folder_;
+  ModuleId last_module_ = ModuleId::Root;
 };
 
 // The innermost module that holds both.

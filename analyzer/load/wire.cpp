@@ -87,7 +87,9 @@ class Slimmer {
       const Bytes length = length_of(type, number, end);
       if (field == 0) damaged();
       if (message == Message::Tensor && field == 2 && (number == 6 || number == 7)) payload_allowance = kSmallIntegers;
-      if (message == Message::Tensor && is_payload(field) && (payload_allowance -= length + 1) < 0) {
+      const bool payload = message == Message::Tensor && is_payload(field);
+      if (payload) payload_allowance -= length + 1;
+      if (payload && payload_allowance < 0) {
         skip(length);
         continue;
       }

@@ -42,8 +42,9 @@ Arena pack_by_time(std::span<const Buffer> buffers, const std::vector<Event>& ev
       continue;
     }
     if (const auto after = gaps.find(offset + size); after != gaps.end()) size += take(after);
-    if (auto before = gaps.lower_bound(offset);
-        before != gaps.begin() && (--before)->first + before->second == offset) {
+    const auto next = gaps.lower_bound(offset);
+    if (const auto before = next == gaps.begin() ? next : std::prev(next);
+        before != next && before->first + before->second == offset) {
       offset = before->first;
       size += take(before);
     }
@@ -65,7 +66,8 @@ class Placer {
         live.erase(event.buffer);
         continue;
       }
-      if ((pairs += live.size()) > kMostOverlaps) {
+      pairs += live.size();
+      if (pairs > kMostOverlaps) {
         members_.clear();
         return;
       }

@@ -115,7 +115,8 @@ void Evaluator::apply_stored_shapes(const Op& op) const {
                   fmt::format("supply each output with --shape {}:SHAPE[:TYPE]", (*graph_)[id].name));
     }
     Shape shape;
-    for (const DeclaredDim& dim : *stored->second.dims) shape.push_back(dim.extent.value_or(0));
+    for (const DeclaredDim& dim : stored->second.dims.value_or(std::vector<DeclaredDim>()))
+      shape.push_back(dim.extent.value_or(0));
     op.set(slot, stored->second.dtype, shape);
   }
   graph_->assume(fmt::format("operator {} is unknown; its results have the shapes stored in the file", op.node().op));

@@ -93,8 +93,7 @@ void write_attribute(const Attribute& value, onnx::AttributeProto& proto) {
 
 class Context : public onnx::InferenceContext {
  public:
-  explicit Context(const Op& op)
-      : op_(&op), inputs_(op.input_count()), data_(op.input_count()), outputs_(op.node().outputs.size()) {
+  explicit Context(const Op& op) : op_(&op), inputs_(op.input_count()), outputs_(op.node().outputs.size()) {
     for (std::size_t slot = 0; slot < inputs_.size(); ++slot) {
       if (!op.has(slot)) continue;
       op.require(op.in(slot).kind == Kind::Tensor, "input {} must be a tensor", slot);
@@ -124,8 +123,9 @@ class Context : public onnx::InferenceContext {
       missing_ = slot;
       return nullptr;
     }
-    if (!data_[slot]) write_tensor(op_->in(slot), data_[slot].emplace());
-    return &*data_[slot];
+    const auto [entry, added] = data_.try_emplace(slot);
+    if (added) write_tensor(op_->in(slot), entry->second);
+    return &entry->second;
   }
   std::size_t getNumOutputs() const override { return outputs_.size(); }
   onnx::TypeProto* getOutputType(std::size_t slot) override { return &outputs_.at(slot); }
@@ -154,7 +154,7 @@ class Context : public onnx::InferenceContext {
  private:
   const Op* op_;
   std::vector<onnx::TypeProto> inputs_;
-  mutable std::vector<std::optional<onnx::TensorProto>> data_;
+  mutable std::map<std::size_t, onnx::TensorProto> data_;
   mutable std::optional<std::size_t> missing_;
   std::vector<onnx::AttributeProto> attributes_;
   std::vector<onnx::TypeProto> outputs_;

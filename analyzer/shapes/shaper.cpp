@@ -64,6 +64,7 @@ Graph Shaper::with_inputs(const BoundInputs& inputs) const {
   Graph graph = *model_;
   for (std::size_t input = 0; input < graph.inputs.size(); ++input)
     static_cast<TensorType&>(graph[graph.inputs[input]]) = inputs.types[input];
+  for (const TensorType& type : inputs.types) static_cast<void>(type.bytes());  // a declared size may overflow
   for (const std::string& note : inputs.notes) graph.assume(note);
   return graph;
 }
@@ -105,7 +106,11 @@ Graph Shaper::sized(const BoundInputs& inputs, const SizeRequest& request) {
       exported = exported_at(single, request);
   }
   if (exported == nullptr && resized) exported = exported_at(original, request);
-  if (exported == nullptr) return as_written(inputs, request);
+  if (exported == nullptr) {
+    // At the export's own size the result is kept, as every other size is compared with it.
+    exported = resized ? nullptr : exported_at(inputs, request);
+    return exported != nullptr ? *exported : as_written(inputs, request);
+  }
   if (!resized) {
     // Where the file runs as it is and its outputs follow the batch, it is what it claims to be.
     try {
@@ -155,7 +160,8 @@ std::string Shaper::sizes_that_work(const SizeRequest& request) {
     // Architectures want multiples of something, so each stride is tried from the finest up.
     std::size_t work = 0;
     for (const std::int64_t stride : {2, 4, 7, 8, 14, 16, 32, 64, 128, 224, 256}) {
-      if (!asked || (work += model_->nodes.size()) > kSearchWork) break;
+      work += model_->nodes.size();
+      if (!asked || work > kSearchWork) break;
       const auto moved = [&](std::int64_t side) {
         return direction > 0 ? round_up(side, stride) : side / stride * stride;
       };

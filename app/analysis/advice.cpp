@@ -88,7 +88,7 @@ class Adviser {
     return result ? std::min(result->devices.front().safe_batch.value_or(0), batch_ - 1) : 0;
   }
 
-  bool accumulate(OptionValues changes, const std::string& also) {
+  bool accumulate(const OptionValues& changes, const std::string& also) {
     const std::int64_t most = may_change("batch") ? safe_batch(changes) : 0;
     if (most == 0) return false;
     const std::int64_t steps = ceil_div(batch_, most);
@@ -185,7 +185,8 @@ class Adviser {
       std::optional<Result> result;
       std::int64_t steps = middle;
       for (; steps < std::min(fails, middle + 8); ++steps) {
-        if ((result = with({{"resolution", fmt::format("{}x{}", at(steps).height, at(steps).width)}}))) break;
+        result = with({{"resolution", fmt::format("{}x{}", at(steps).height, at(steps).width)}});
+        if (result) break;
       }
       const bool holds = result && result->devices.front().verdict == Verdict::Fits;
       if (holds) best = at(steps);

@@ -17,7 +17,7 @@ class Rows {
       throw Error("--calibrate needs the scenario that was measured", "add --mode, and its precision and device");
   }
 
-  void add(Settings row, const std::string& suffix = "") {
+  void add(const Settings& row, const std::string& suffix = "") {
     std::vector<Device> devices = devices_;
     if (!suffix.empty()) std::erase_if(devices, [](const Device& device) { return device.tpu; });
     for (Scenario& scenario : scenarios_of(row, devices)) {

@@ -79,6 +79,7 @@ const Graph& Session::recovered(std::int64_t batch, const RecoverOptions& option
   const std::tuple key{options.attention, options.batchnorm, options.activations, options.dropout};
   if (!graphs.recovered.contains(key)) {
     std::vector<Graph> members;
+    members.reserve(graphs.members.size());
     for (const Graph& member : graphs.members) members.push_back(recover(member, options));
     graphs.recovered[key] = merge(std::move(members));
   }

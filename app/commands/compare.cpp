@@ -46,15 +46,14 @@ Exit run_compare(const Invocation& invocation) {
       } catch (const Error& error) {
         const std::string message = error.what();
         findings.failures.push_back(
-            {models.front(),
-             message.starts_with(models.front()) ? message : fmt::format("{}: {}", models.front(), message),
+            {models.front(), message.substr(message.starts_with(models.front() + ": ") ? models.front().size() + 2 : 0),
              error.help()});
         if (!session) break;
       }
     }
   }
   show_progress("");
-  for (const Failure& failure : findings.failures) print_error(failure.message, failure.help);
+  for (const Failure& failure : findings.failures) print_error(failure.model + ": " + failure.message, failure.help);
   if (settings.format == Format::Json || settings.format == Format::Html) {
     deliver(settings, settings.format == Format::Json ? findings_json(findings) : findings_html(findings));
   } else {

@@ -61,7 +61,7 @@ std::string scenario_table(const std::vector<const Result*>& results, Format for
     for (const DeviceResult& fit : result->devices) {
       rows.back()[fixed + static_cast<std::size_t>(std::ranges::find(ids, fit.device.id) - ids.begin())] =
           batch_cell(fit) + (fit.device.replicas > 1 && fit.safe_batch > 0
-                                 ? fmt::format(" ({})", checked_mul(*fit.safe_batch, fit.device.replicas))
+                                 ? fmt::format(" ({})", checked_mul(fit.safe_batch.value_or(0), fit.device.replicas))
                                  : "");
     }
   }
@@ -119,7 +119,8 @@ std::string comparison_table(const Findings& findings, Format format) {
       text += line("≤ an upper bound: some sizes depend on the data");
   }
   for (const std::string& note : findings.notes) text += line(note);
-  for (const Failure& failure : findings.failures) text += line("not analyzed: " + failure.message);
+  for (const Failure& failure : findings.failures)
+    text += line(fmt::format("not analyzed: {}: {}", failure.model, failure.message));
   if (groups.empty()) return text;
   for (const std::string& said : split(trimmed(assumptions_section(findings.results)), '\n'))
     text += (format == Format::Markdown ? markdown_text(said) : said) + "\n";

@@ -115,7 +115,7 @@ std::string remat_section(const Result& result) {
 }
 
 std::string shell_word(const std::string& word) {
-  const std::string text = printable(word);
+  std::string text = printable(word);
   if (text.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-") == std::string::npos)
     return text;
   return fmt::format("'{}'", fmt::join(split(text, '\''), "'\\''"));

@@ -65,7 +65,8 @@ Graph recompute_cheap_tensors(Graph graph, Bytes budget, bool reuse) {
     progress = false;
     const Wiring wiring(graph);
     for (const TensorId id : waiting_across(graph, wiring, timeline.peak_step)) {
-      if ((work += graph.nodes.size()) > kTriedNodes) break;
+      work += graph.nodes.size();
+      if (work > kTriedNodes) break;
       Graph candidate = recomputed(graph, wiring, id, timeline.peak_step);
       Timeline after = measure(candidate);
       if (height(after) >= height(timeline)) continue;

@@ -87,6 +87,8 @@ class Finder : private Matcher {
 // Whether each tensor depends on the values of an input or of a parameter.
 std::vector<bool> find_data(const Graph& graph) {
   std::vector<bool> from_data;
+  from_data.reserve(graph.tensors.size());
+
   for (const Tensor& tensor : graph.tensors)
     from_data.push_back(tensor.origin == Origin::Input || tensor.requires_grad);
   for (const Node& node : graph.nodes) {

@@ -18,7 +18,7 @@ class Fuser : private Matcher {
 
   void run() {
     for (Node& node : graph().nodes) {
-      if (result(&node) == kNone) continue;
+      if (result(&node) == kNone || (is_broadcasting(node.op) && node.input(1) == kNone)) continue;
       if (node.op == "Mul") gated_activation(node);
       if (node.op == "Mul") gelu(node);
       if (node.op == "Reciprocal" || node.op == "Div") reciprocal_root(node);

@@ -132,6 +132,11 @@ Planner::Planner(const Graph& forward, const StepOptions& options)
                       std::min(point->flops, effects.least_flops(point->need)) / forward_flops});
     choices_.push_back(solver.spans_of(*point));
   }
+  // Where modules can be named, a plan that can only name tensors is of no use.
+  Plan blocks = blocks_plan(forward);
+  if (!blocks.empty() && !spans_.empty() && blocks.front().modules.empty() != spans_.front().modules.empty())
+    blocks.clear();
+  blocks_ = measure(std::move(blocks));
 }
 
 MeasuredPlan Planner::measure(Plan plan) const {
@@ -149,7 +154,6 @@ const MeasuredPlan& Planner::measured(std::size_t point) {
 }
 
 MeasuredPlan Planner::lowest() {
-  if (!blocks_) blocks_ = measure(blocks_plan(*forward_));
   const MeasuredPlan* best = &measured(curve_.size() - 1);
   const auto consider = [&](const MeasuredPlan& other) {
     if (std::pair(other.peak, other.recompute_fraction) < std::pair(best->peak, best->recompute_fraction))
@@ -158,9 +162,7 @@ MeasuredPlan Planner::lowest() {
   for (std::size_t back = 2;
        back <= std::min(kLowestTried, curve_.size()) && best->peak > curve_[curve_.size() - back].peak; ++back)
     consider(measured(curve_.size() - back));
-  const bool applicable = spans_.empty() || blocks_->plan.empty() ||
-                          blocks_->plan.front().modules.empty() == spans_.front().modules.empty();
-  if (applicable) consider(*blocks_);
+  consider(blocks_);
   return *best;
 }
 
@@ -175,8 +177,7 @@ MeasuredPlan Planner::cheapest(Bytes budget) {
   MeasuredPlan last_resort = lowest();
   if (last_resort.peak > budget) return last_resort;
   within.push_back(std::move(last_resort));
-  if (blocks_ && blocks_->peak <= budget && !blocks_->plan.empty() && !blocks_->plan.front().modules.empty())
-    within.push_back(*blocks_);
+  if (blocks_.peak <= budget) within.push_back(blocks_);
   return std::ranges::min(within, {}, &MeasuredPlan::recompute_fraction);
 }
 

@@ -42,7 +42,7 @@ class Planner {
   std::vector<CurvePoint> curve_;
   std::vector<std::vector<int>> choices_;  // the spans of each point
   std::map<std::size_t, MeasuredPlan> measured_;
-  std::optional<MeasuredPlan> blocks_;
+  MeasuredPlan blocks_;
 };
 
 }  // namespace onnx_mem

@@ -158,11 +158,10 @@ class Eager {
       // The fused kernels write tokens before heads, so merging the heads afterwards is free.
       result.strides = {result.shape[1] * result.shape[2] * result.shape[3], result.shape[3],
                         result.shape[1] * result.shape[3], 1};
-    } else if (derivative_of(node).gradient == Gradient::Image) {
-      result.strides = image_like(tensor(node.inputs[0]), result.shape);
-    } else if (node.op == "Concat" && std::ranges::none_of(node.inputs, [&](TensorId id) {
-                 return image_like(tensor(id), result.shape).empty();
-               })) {
+    } else if (derivative_of(node).gradient == Gradient::Image ||
+               (node.op == "Concat" && std::ranges::none_of(node.inputs, [&](TensorId id) {
+                  return image_like(tensor(id), result.shape).empty();
+                }))) {
       result.strides = image_like(tensor(node.inputs[0]), result.shape);
     }
   }

@@ -55,7 +55,7 @@ SharedAxis AxisTracker::inherited(int step, std::size_t from_end, Change change)
   return seen != by_sizes_.end() ? seen->second : std::make_shared<const Axis>(Axis{{change}});
 }
 
-SharedAxis AxisTracker::concatenated(int step, std::size_t index, SharedAxis whole) const {
+SharedAxis AxisTracker::concatenated(int step, std::size_t index, const SharedAxis& whole) const {
   Axis joined{whole->factors};
   Change cut{0, 0};
   const TensorIds& parts = graph_->nodes[step].inputs;

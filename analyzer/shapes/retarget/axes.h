@@ -53,7 +53,7 @@ class AxisTracker {
 
  private:
   [[nodiscard]] SharedAxis inherited(int step, std::size_t from_end, Change change) const;
-  [[nodiscard]] SharedAxis concatenated(int step, std::size_t index, SharedAxis whole) const;
+  [[nodiscard]] SharedAxis concatenated(int step, std::size_t index, const SharedAxis& whole) const;
   void record(TensorId id, std::vector<SharedAxis> axes);
 
   const Graph* exported_;

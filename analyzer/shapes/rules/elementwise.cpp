@@ -117,6 +117,11 @@ void unary_rule(const Op& op) {
 }
 
 void broadcast_rule(const Op& op) {
+  const std::size_t operands = op.is("Where") ? 3 : 2;
+  if (op.input_count() != operands && !one_of(op.node().op, {"Sum", "Mean", "Max", "Min"})) {
+    throw Error(fmt::format("it needs {} inputs", operands), "export the model again");
+  }
+  static_cast<void>(op.in(op.input_count() - 1));  // refuses one that is left out
   Shape shape = op.shape(0);
   // Before opset 7 the second operand is matched against the first from an axis of its own.
   if (op.node().opset >= 7 || (op.attributes().integer("broadcast") == 0 && !op.is("PRelu"))) {

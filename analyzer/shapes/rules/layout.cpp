@@ -125,6 +125,7 @@ Ints sizes_keeping_aspect(const Op& op, const Ints& axes, Ints sizes) {
   const std::string_view policy = op.attributes().text("keep_aspect_ratio_policy", "stretch");
   if (policy == "stretch" || axes.empty()) return sizes;
   std::vector<float> scales;
+  scales.reserve(axes.size());
   for (std::size_t i = 0; i < axes.size(); ++i)
     scales.push_back(static_cast<float>(sizes[i]) / static_cast<float>(op.dim(0, axes[i])));
   const float scale = policy == "not_larger" ? std::ranges::min(scales) : std::ranges::max(scales);

@@ -1,0 +1,63 @@
+// Constant operands that must be as long as what they meet.
+#include <algorithm>
+
+#include "analyzer/ir/operators.h"
+#include "analyzer/ir/text.h"
+#include "analyzer/shapes/retarget/retargeter.h"
+
+namespace onnx_mem {
+
+// Operands that agreed on an axis in the export must agree again. The ones that did not move hold a constant.
+void Retargeter::adapt_operands(std::size_t skipped_last, std::int64_t skipped_axis, bool ones_must_agree) {
+  const Shape& result = old_result();
+  for (std::size_t back = skipped_last + 1; back <= result.size(); ++back) {
+    Change change{result[result.size() - back], result[result.size() - back]};
+    if (std::cmp_equal(result.size() - back, skipped_axis) || (change.from == 1 && !ones_must_agree)) continue;
+    for (std::size_t slot = 0; slot < node().inputs.size(); ++slot) {
+      if (!op().has(slot) || old(slot).size() < back) continue;
+      if (const Change own = change_of(slot, old(slot).size() - back); own.from == change.from && own.varies())
+        change = own;
+    }
+    for (std::size_t slot = 0; change.varies() && slot < node().inputs.size(); ++slot) {
+      if (op().has(slot) && old(slot).size() >= back) follow(slot, old(slot).size() - back, change);
+    }
+  }
+}
+
+void Retargeter::note_leading_one() {
+  node().for_each_read([&](TensorId id) {
+    const Tensor& operand = (*graph_)[id];
+    // A named parameter is never repeated. A constant that the exporter computed may have been.
+    const bool folded =
+        operand.origin == Origin::ConstantNode || (operand.stored() && operand.name.starts_with("val_"));
+    if (folded && batch_.from == 1 && batch_.varies() && operand.rank() > 2 && operand.shape[0] == 1 &&
+        operand.count() > std::ranges::max(operand.shape))
+      broadcasts_over_batch_ = true;
+  });
+}
+
+void Retargeter::adapt_matmul() {
+  if (old(0).size() < 2 || old(1).size() < 2) return;
+  adapt_operands(2, -1, false);
+}
+
+// Operands whose size is tied to another's without broadcasting.
+void Retargeter::adapt_companions() {
+  const std::string& name = node().op;
+  if (is_recurrent(name) && node().attributes.integer("layout") == 0) {
+    for (const std::size_t state : {5, 6}) follow(state, 1, change_of(0, 1));
+  }
+  if (one_of(name, {"ScatterND", "ScatterElements"})) {
+    for (std::size_t axis = 0; axis + (name == "ScatterND" ? 1 : 0) < old(1).size() && axis < old(2).size(); ++axis) {
+      follow(1, axis, change_of(2, axis));
+      if (old(2)[axis] > 1 || axis == 0) follow(0, axis, change_of(2, axis));
+    }
+  }
+  if (name == "Attention" && op().has(3) && old(3).size() > 1 && old(0).size() == 4 && old(1).size() == 4) {
+    for (const auto& [back, change] : {std::pair{1U, change_of(1, 2)}, {2U, change_of(0, 2)}, {4U, change_of(0, 0)}}) {
+      if (change.from > 1 && old(3).size() >= back) follow(3, old(3).size() - back, change);
+    }
+  }
+}
+
+}  // namespace onnx_mem

@@ -1,0 +1,133 @@
+// Resizes, padding and pools, whose constants were computed from the size of an image.
+#include <algorithm>
+
+#include "analyzer/ir/text.h"
+#include "analyzer/shapes/retarget/retargeter.h"
+#include "analyzer/shapes/rules/rules.h"
+
+namespace onnx_mem {
+namespace {
+
+// The total padding with which a window gives size / stride results, rounded up, as TensorFlow's "SAME" does.
+std::int64_t same_padding(std::int64_t size, std::int64_t kernel, std::int64_t stride) {
+  return std::max<std::int64_t>(((ceil_div(size, stride) - 1) * stride) + kernel - size, 0);
+}
+
+}  // namespace
+
+void Retargeter::adapt_resize() {
+  const Ints before = old_operand(3, "");
+  Ints sizes = op().integers(3);
+  if (before.size() != sizes.size()) return;
+  if (sizes.size() == 4 && resized(0) && patcher_.rebase_plane(step_, 3, change_of(0, 2), change_of(0, 3))) return;
+  std::vector<std::size_t> scaled_axes;
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (before[axis] != old(0)[axis]) scaled_axes.push_back(axis);
+    if (before[axis] == old(0)[axis] && sizes[axis] == before[axis]) sizes[axis] = op().shape(0)[axis];
+  }
+  // Most resizes match another feature map. Failing that, a whole ratio is kept; any other size is meant as written.
+  std::optional<Shape> plane;
+  if (scaled_axes.size() == 2) plane = axes_.became(before[scaled_axes[0]], before[scaled_axes[1]]);
+  for (std::size_t i = 0; i < scaled_axes.size(); ++i) {
+    const std::size_t axis = scaled_axes[i];
+    const Change own = change_of(0, axis);
+    if (sizes[axis] != before[axis] || own.from == 0 || before[axis] == 0) continue;
+    if (plane) {
+      sizes[axis] = (*plane)[i];
+    } else if (before[axis] % own.from == 0) {
+      sizes[axis] = checked_mul(own.to, before[axis] / own.from);
+    } else if (own.from % before[axis] == 0) {
+      sizes[axis] = own.to / (own.from / before[axis]);
+    } else if (own.varies()) {
+      graph_->assume(fmt::format("{} keeps its fixed output size", describe(node())));
+    }
+  }
+  replace(3, "", sizes);
+}
+
+// Padding that was computed for the exported size, so that a strided window covers it exactly.
+Ints Retargeter::recomputed_pads(const Node& window, Ints pads, std::size_t first_axis) const {
+  const Ints strides = window.attributes.integers("strides");
+  const Ints kernel = window.attributes.integers("kernel_shape");
+  const Ints dilations = window.attributes.integers("dilations");
+  const std::size_t half = pads.size() / 2;
+  if (strides.size() != kernel.size() || first_axis + kernel.size() != half || old(0).size() != kernel.size() + 2 ||
+      std::ranges::any_of(dilations, [](std::int64_t step) { return step != 1; }))
+    return pads;
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
+    std::int64_t& before = pads[first_axis + i];
+    std::int64_t& after = pads[first_axis + i + half];
+    if (strides[i] < 2 || after != before + 1 || before + after != same_padding(old(0)[i + 2], kernel[i], strides[i]))
+      continue;
+    const std::int64_t total = same_padding(op().shape(0)[i + 2], kernel[i], strides[i]);
+    before = total / 2;
+    after = total - before;
+  }
+  return pads;
+}
+
+void Retargeter::adapt_pad() {
+  if (!resized(0) || op().has(3)) return;
+  const int reader = patcher_.wiring().sole_reader(node().outputs[0]);
+  if (reader >= 0 && pad_amounts(op()) == old_operand(1, "pads"))
+    replace(1, "pads", recomputed_pads(graph_->nodes[reader], pad_amounts(op()), 2));
+  const Ints pads = pad_amounts(op());
+  for (std::size_t axis = 0; axis < old(0).size(); ++axis) {
+    const Change own = change_of(0, axis);
+    if (own.varies() && pads[axis] == 0)
+      pads_[{old_result()[axis], checked_add(own.to, pads[axis + old(0).size()])}] = {step_, own};
+  }
+}
+
+// A model that pads its maps up to whole windows would have padded this one too.
+bool Retargeter::pad_to_multiple(Change padded, std::int64_t window) {
+  const auto found = pads_.find(padded.sizes());
+  if (found == pads_.end()) return false;
+  const auto [step, unpadded] = found->second;
+  const Op pad = evaluator_.op(graph_->nodes[step]);
+  Ints pads = pad_amounts(pad);
+  const std::size_t rank = pad.shape(0).size();
+  for (std::size_t axis = 1; axis < rank; ++axis) {
+    if (axes_.old_input(step, 0)[axis] == unpadded.from && pad.shape(0)[axis] == unpadded.to)
+      pads[axis + rank] = round_up(unpadded.to, window) - unpadded.to;
+  }
+  pads_.erase(found);
+  patcher_.set_operand(step, 1, "pads", pads);
+  return true;
+}
+
+void Retargeter::adapt_window() {
+  const Attributes attributes = exported_->nodes[step_].attributes;
+  const Ints pads = attributes.integers("pads");
+  if (const Ints now = recomputed_pads(node(), pads, 0); now != pads) patcher_.set_attribute(step_, "pads", now);
+  // An adaptive pool is exported as the window that gave its result at the export's size.
+  Ints kernel = attributes.integers("kernel_shape");
+  const bool padded = std::ranges::any_of(pads, [](std::int64_t pad) { return pad != 0; });
+  if (node().op == "Conv" || padded || kernel.size() + 2 != old(0).size()) return;
+  const bool global = std::ranges::equal(kernel, std::span(old(0)).subspan(2));
+  if (!global && !contains(node().source_op, "adaptive") && !(node().op == "AveragePool" && old_result() == old(0)))
+    return;
+  Ints strides = kernel;
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
+    const std::int64_t size = op().shape(0)[i + 2];
+    op().require(size >= old_result()[i + 2], "cannot pool {} up to {}", op().shape(0), old_result());
+    strides[i] = size / old_result()[i + 2];
+    kernel[i] = size - ((old_result()[i + 2] - 1) * strides[i]);
+  }
+  if (kernel == attributes.integers("kernel_shape")) return;
+  patcher_.set_attribute(step_, "kernel_shape", kernel);
+  patcher_.set_attribute(step_, "strides", strides);
+}
+
+void Retargeter::adapt_stated_output() {
+  Ints stated = exported_->nodes[step_].attributes.integers("output_shape");
+  const Ints strides = node().attributes.integers("strides", Ints(old(0).size() - 2, 1));
+  if (stated.size() < strides.size()) return;
+  for (std::size_t back = 1; back <= strides.size(); ++back) {
+    const Change own = change_of(0, old(0).size() - back);
+    stated[stated.size() - back] += checked_mul(own.to - own.from, strides[strides.size() - back]);
+  }
+  patcher_.set_attribute(step_, "output_shape", stated);
+}
+
+}  // namespace onnx_mem
