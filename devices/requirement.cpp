@@ -117,7 +117,7 @@ Requirement requirement_of(const Workload& workload, const Device& device, const
       break;
   }
   if (environment.calibration) {
-    const Bytes central = scaled(need.central, *environment.calibration);
+    const Bytes central = std::max(scaled(need.central, *environment.calibration), need.low);
     need = {scaled(central, 1 - kCalibratedSpread), central, scaled(central, 1 + kCalibratedSpread),
             scaled(need.reserved, *environment.calibration)};
     fixed.low = fixed.high = fixed.central;

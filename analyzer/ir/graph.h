@@ -46,8 +46,9 @@ struct Node {
   TensorIds saved;  // what the node's gradient will read
   Attributes attributes;
   std::vector<Body> bodies;
-  Bytes body_peak = 0;  // what the bodies need beyond the node's own inputs and outputs
-  int live_body = -1;   // of an If whose condition is known
+  Bytes body_peak = 0;           // what the bodies need beyond the node's own inputs and outputs
+  bool has_dead_branch = false;  // of an If whose condition is unknown: one branch cannot take the sizes
+  int live_body = -1;            // of an If whose condition is known
 
   [[nodiscard]] TensorId input(std::size_t slot) const { return slot < inputs.size() ? inputs[slot] : TensorId::None; }
 

@@ -87,7 +87,10 @@ void size_if(const Op& op, Runner& runner) {
         failure = error;
       }
     }
-    op.graph().assume("an If whose condition depends on data is counted as its larger branch");
+    op.node().has_dead_branch = failure.has_value();
+    op.graph().assume(failure
+                          ? fmt::format("a branch of {} cannot take this size, and is left out", describe(op.node()))
+                          : "an If whose condition depends on data is counted as its larger branch");
   }
   for (std::size_t slot = 0; slot < count; ++slot) op.set(slot, outputs[slot]);
 }
@@ -170,13 +173,13 @@ void size_loop(const Op& op, Runner& runner) {
     const std::optional<bool> goes_on = trip(trips++, changed);
     if (goes_on == false) break;
     known = known && goes_on.has_value();
-    if (limit >= kNoLimit && (!known || trips >= kAssumedTrips)) {
+    if (limit >= kNoLimit && !known) {
       limit = std::max(trips, kAssumedTrips);
-      known = false;
       assumed = true;
     }
     // Short loops are stepped to the end, as a size may follow the trip's index. Long ones only while sizes change.
-    if (changed || trips < limits::kFoldedElements || trips == limit) continue;
+    // A loop with no limit ends by its values, so those are kept.
+    if (changed || trips < limits::kFoldedElements || trips == limit || limit >= kNoLimit) continue;
     loop.forget_values();
     known = trip(limit - 1, changed) == true && known;
     trips = changed ? trips + 1 : limit;

@@ -242,8 +242,9 @@ bool fit(Values& values, DType dtype) {
 
 // An upper bound stays one only through operators that keep order.
 bool keeps_bounds(const Op& op) {
-  const bool inverts = one_of(op.node().op, {"Sub", "Div"}) && op.in(1).values && !op.in(1).exact;
-  return !inverts && !one_of(op.node().op, {"Neg", "Reciprocal", "Mod"});
+  const bool inverts =
+      one_of(op.node().op, {"Sub", "Div", "Greater", "GreaterOrEqual"}) && op.in(1).values && !op.in(1).exact;
+  return !inverts && !one_of(op.node().op, {"Neg", "Reciprocal", "Mod", "Less", "LessOrEqual", "Equal", "Not"});
 }
 
 }  // namespace

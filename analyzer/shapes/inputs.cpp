@@ -19,7 +19,7 @@ using Dims = std::vector<DeclaredDim>;
 bool is_named(const DeclaredDim& dim) { return !dim.extent && !one_of(dim.symbol, {"", "?", "None", "*"}); }
 bool is_channel_count(const DeclaredDim& dim) { return dim.extent && *dim.extent <= 4; }
 bool channels_last(const Dims& dims) {
-  return dims.size() == 4 && is_channel_count(dims[3]) && !is_channel_count(dims[1]);
+  return dims.size() >= 4 && is_channel_count(dims.back()) && !is_channel_count(dims[1]);
 }
 
 std::string to_text(const Dims& dims) {
@@ -107,13 +107,27 @@ class Binder {
       if (dims.size() < 4 || bound_.types[input].kind != Kind::Tensor) continue;
       // Beside token ids, a tensor of rank 4 is a cache, not an image.
       if (input > 0 && !is_channel_count(dims[1]) && !channels_last(dims)) continue;
-      bound_.height = {input, channels_last(dims) ? 1 : dims.size() - 2};
+      bound_.height = {input, dims.size() - (channels_last(dims) ? 3 : 2)};
     }
     if (!request_->resolution) return;
     if (!bound_.height)
       throw Error("--resolution needs an image input, and the model has none", "use --input or --dim");
-    shape(bound_.height->input)[bound_.height->axis] = request_->resolution->height;
-    shape(bound_.height->input)[bound_.height->axis + 1] = request_->resolution->width;
+    const auto [first, axis] = *bound_.height;
+    const auto plane = std::span(dims_[first]).subspan(axis, 2);
+    for (std::size_t input = 0; input < dims_.size(); ++input) {
+      // A second image or a mask of the same sides is resized too, unless its own shape is given.
+      const bool alike = !given_[input] && bound_.types[input].kind == Kind::Tensor &&
+                         dims_[input].size() == dims_[first].size() &&
+                         std::ranges::equal(std::span(dims_[input]).subspan(axis, 2), plane);
+      if (input != first && !alike) continue;
+      shape(input)[axis] = request_->resolution->height;
+      shape(input)[axis + 1] = request_->resolution->width;
+    }
+    // The resolution outranks --dim, as the batch does.
+    if (is_named(plane[0]) && dim_values_.contains(plane[0].symbol))
+      dim_values_[plane[0].symbol] = request_->resolution->height;
+    if (is_named(plane[1]) && dim_values_.contains(plane[1].symbol))
+      dim_values_[plane[1].symbol] = request_->resolution->width;
   }
 
   template <typename Visit>
@@ -126,7 +140,7 @@ class Binder {
   }
 
   void apply_symbols() {
-    std::map<std::string, std::int64_t> symbols = request_->dims;
+    std::map<std::string, std::int64_t> symbols = dim_values_;
     Strings known;
     for_each_axis([&](InputAxis, const DeclaredDim& dim, const std::int64_t& extent) {
       if (!is_named(dim)) return;
@@ -253,6 +267,7 @@ class Binder {
 
   const Graph* model_;
   const SizeRequest* request_;
+  std::map<std::string, std::int64_t> dim_values_ = request_->dims;
   Strings names_;
   std::vector<Dims> dims_;
   std::vector<bool> given_;

@@ -46,8 +46,7 @@ class Adviser {
 
   // Nothing, where the model refuses the size.
   std::optional<Result> with(const OptionValues& changes, Detail detail = Detail::Verdicts) {
-    Settings settings = settings_;
-    settings.measured_peak.reset();
+    Settings settings = advice_.result.scenario.settings;
     for (const auto& [name, value] : changes) {
       if (name == "device") settings.devices.clear();
       apply_option(settings, name, value);

@@ -71,8 +71,10 @@ void judge(Session& session, Estimator& estimator, Detail detail, Result& result
           fmt::format("{} also holds the operating system, which is not counted; add it with --context", device.id));
     }
     if (detail == Detail::Verdicts || !estimator.batch_can_change()) continue;
-    fit.max_batch = estimator.largest_batch(device, &Requirement::central, Estimator::kLargestBatch);
-    fit.safe_batch = estimator.largest_batch(device, &Requirement::high, *fit.max_batch);
+    const std::int64_t safe = estimator.largest_batch(device, &Requirement::high);
+    fit.safe_batch = safe;
+    if (detail != Detail::SafeBatches || safe == 0)
+      fit.max_batch = std::max(estimator.largest_batch(device, &Requirement::central), safe);
   }
 }
 
@@ -97,7 +99,6 @@ void state_assumptions(Result& result) {
 void weigh_alternatives(Session& session, const Graph& graph, Result& result) {
   for (const auto& [option, value] : graph.alternatives) {
     Scenario other = result.scenario;
-    other.settings.measured_peak.reset();
     apply_option(other.settings, option, value);
     Estimator estimator(session, other, result.remat.plan);
     Alternative alternative{fmt::format("--{} {}", option, value), timeline_of(estimator.workload().buffers).peak()};
@@ -173,6 +174,9 @@ Result analyze(Session& session, const Scenario& scenario, Detail detail) {
   }
   judge(session, estimator, detail, result);
   state_assumptions(result);
+  // Whatever is tried from here on is another run than the measured one, but has its correction.
+  result.scenario.settings.environment = estimator.environment();
+  result.scenario.settings.measured_peak.reset();
   weigh_alternatives(session, graph, result);
   return result;
 }

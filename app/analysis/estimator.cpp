@@ -16,6 +16,8 @@ constexpr std::int64_t kSmallestAnchor = 3;
 constexpr std::int64_t kAnchorDistance = 64;
 // Of a device, what live tensors usually fill. It only decides where a search starts.
 constexpr double kUsualShare = 0.95;
+constexpr double kSafeShare = 0.84;
+constexpr std::int64_t kLargestBatch = std::int64_t{1} << 24;
 // A measurement further from the prediction than this is of something else.
 constexpr double kLargestCorrection = 3;
 
@@ -93,24 +95,21 @@ bool Estimator::batch_can_change() {
   return *batch_can_change_;
 }
 
-std::int64_t Estimator::largest_batch(const Device& device, Bytes Requirement::* end, std::int64_t at_most) {
+std::int64_t Estimator::largest_batch(const Device& device, Bytes Requirement::* end) {
   struct Probe {
     std::int64_t batch;
     Bytes need;
   };
   Probe fits{0, 0};
-  Probe fails{at_most + 1, 0};
+  Probe fails{kLargestBatch + 1, 0};
   // The need is nearly a straight line, so each try is where the line through the last one meets the capacity.
-  Bytes origin = 0;
-  std::int64_t batch = at_most;
-  if (at_most == kLargestBatch) {
-    // Live tensors are cheap to sum, and nearly the whole of the need.
-    const auto live = [&](std::int64_t size) { return timeline_of(workload_at(size).buffers).peak(); };
-    const Bytes near = live(kAnchorDistance);
-    const Bytes per_sample = std::max<Bytes>((live(2 * kAnchorDistance) - near) / kAnchorDistance, 1);
-    origin = near - (kAnchorDistance * per_sample) + requirement(session_->batch(), device).context;
-    batch = std::clamp<std::int64_t>(scaled(device.capacity - origin, kUsualShare) / per_sample, 1, at_most);
-  }
+  // Live tensors are cheap to sum, and nearly the whole of the need.
+  const auto live = [&](std::int64_t size) { return timeline_of(workload_at(size).buffers).peak(); };
+  const Bytes near = live(kAnchorDistance);
+  const Bytes per_sample = std::max<Bytes>((live(2 * kAnchorDistance) - near) / kAnchorDistance, 1);
+  const Bytes origin = near - (kAnchorDistance * per_sample) + requirement(session_->batch(), device).context;
+  const double share = end == &Requirement::high ? kSafeShare : kUsualShare;
+  std::int64_t batch = std::clamp<std::int64_t>(scaled(device.capacity - origin, share) / per_sample, 1, kLargestBatch);
   for (int tries = 1; fails.batch - fits.batch > 1; ++tries) {
     Probe probe{batch, INT64_MAX / 2};
     try {
@@ -121,8 +120,9 @@ std::int64_t Estimator::largest_batch(const Device& device, Bytes Requirement::*
     const double slope = ratio(probe.need - origin, probe.batch);
     const double guess = static_cast<double>(probe.batch) + (static_cast<double>(device.capacity - probe.need) / slope);
     const bool bisects = !(slope > 0) || (tries > 4 && tries % 2 == 1);
-    const std::int64_t halfway = fails.need == 0 ? std::min(4 * fits.batch, at_most) : (fits.batch + fails.batch) / 2;
-    batch = bisects ? halfway : static_cast<std::int64_t>(std::clamp(guess, 0.0, static_cast<double>(at_most)));
+    const std::int64_t halfway =
+        fails.need == 0 ? std::min(4 * fits.batch, kLargestBatch) : (fits.batch + fails.batch) / 2;
+    batch = bisects ? halfway : static_cast<std::int64_t>(std::clamp(guess, 0.0, static_cast<double>(kLargestBatch)));
     batch = std::max(std::min(batch, fails.batch - 1), fits.batch + 1);
   }
   return fits.batch;

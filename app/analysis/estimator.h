@@ -15,11 +15,10 @@ class Estimator {
   [[nodiscard]] const Graph& graph() const { return graph_; }  // at the requested batch
   [[nodiscard]] const Workload& workload() const { return workload_; }
   Requirement requirement(std::int64_t batch, const Device& device);
+  [[nodiscard]] const Environment& environment() const { return environment_; }
   bool batch_can_change();
   // The largest batch at which one end of the range is within the capacity; 0 if there is none.
-  std::int64_t largest_batch(const Device& device, Bytes Requirement::* end, std::int64_t at_most);
-
-  static constexpr std::int64_t kLargestBatch = std::int64_t{1} << 24;
+  std::int64_t largest_batch(const Device& device, Bytes Requirement::* end);
 
  private:
   // The traces of one plan.

@@ -25,8 +25,10 @@ class Rows {
       if (scenario.runtime == Runtime::Xla && row.precision == Precision::Fp16 && !settings_.precision)
         scenario.precision = Precision::Bf16;
       if (scenario.devices.front().id != devices_.front().id) scenario.settings.measured_peak.reset();
+      const Detail batches =
+          settings_.format == Format::Text && !settings_.mode ? Detail::SafeBatches : Detail::Batches;
       const bool drawn = settings_.format == Format::Html && (!is_sweep(settings_) || findings_->results.empty());
-      findings_->results.push_back(analyze(*session_, scenario, drawn ? Detail::Everything : Detail::Batches));
+      findings_->results.push_back(analyze(*session_, scenario, drawn ? Detail::Everything : batches));
     }
   }
 

@@ -82,7 +82,8 @@ struct Result {
   [[nodiscard]] Bytes at_peak(Role role) const { return bytes_of(timeline.by_role[timeline.peak_step], role); }
 };
 
-enum class Detail : std::uint8_t { Verdicts, Batches, Everything };
+// SafeBatches leaves out max_batch, which tables of several scenarios do not show.
+enum class Detail : std::uint8_t { Verdicts, SafeBatches, Batches, Everything };
 
 Result analyze(Session& session, const Scenario& scenario, Detail detail);
 // Every tensor of the file, with its place in the scenario's graph.

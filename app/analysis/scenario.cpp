@@ -24,6 +24,9 @@ void reject_contradictions(const Scenario& scenario) {
   require(!scenario.trains() || scenario.precision <= Precision::Amp,
           fmt::format("--precision {} is for inference", word_of("precision", scenario.precision)),
           "train in fp32, amp, fp16 or bf16");
+  require(framework || scenario.precision != Precision::Amp,
+          fmt::format("--runtime {} has no autocast", name_of(scenario.runtime)),
+          "use --precision fp16, or --runtime pytorch");
   require(scenario.runtime != Runtime::Xla || scenario.devices.front().tpu, "--runtime xla models TPUs only",
           "give a TPU with --device");
   require(settings.remat != Remat::Auto || settings.budget || !settings.devices.empty(), "--remat auto needs a goal",
@@ -115,7 +118,7 @@ Graph final_graph(Session& session, std::int64_t batch, const Scenario& scenario
     if (scenario.runtime == Runtime::Xla) return fuse_as_xla(std::move(graph));
     return graph;
   }
-  const Precision precision = scenario.precision == Precision::Amp ? Precision::Fp16 : scenario.precision;
+  const Precision precision = scenario.precision;
   if (scenario.runtime == Runtime::OnnxRuntime)
     return optimize_as_onnxruntime(convert_precision(session.shaped(batch), precision));
   return as_plain_graph(convert_precision(fold_constants(session.shaped(batch)), precision), scenario);

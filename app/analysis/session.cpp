@@ -59,7 +59,7 @@ Session::Sized& Session::sized(std::int64_t batch) {
     return found->second;
   }
   SizeRequest size = size_;
-  if (batch != this->batch()) size.batch = batch;
+  if (batch != this->batch() || (members_.size() > 1 && inputs_.batch())) size.batch = batch;
   Sized made;
   for (Member& member : members_)
     made.members.push_back(batch == this->batch() ? member.shaper.at_or_explain(size) : member.shaper.at(size));

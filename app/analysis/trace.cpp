@@ -63,6 +63,8 @@ bool Trace::learn_growth(const Trace& other) {
       growth[axis] -= layout.shape[axis];
       if (growth[axis] < 0 || growth[axis] % distance != 0) return false;
       growth[axis] /= distance;
+      // A line that would be negative at batch 1 is a chord of a curve, as when every pair of samples is flattened.
+      if (growth[axis] * (batch_ - 1) > layout.shape[axis]) return false;
       growing_axes += growth[axis] > 0 ? 1 : 0;
     }
     const bool straight = growing_axes == 1 && workload_.runtime != Runtime::Xla && bits_of(layout.dtype) >= 8;

@@ -91,6 +91,11 @@ Outcome judge_budget(Session& session, const Result& result, const Recorded* rec
                                       excess(fit.need.high, fit.device.capacity)));
     suggest_changes(session, result, fit.device, lines);
   }
+  if (settings.budget && !result.remat.budget_met) {
+    too_large = true;
+    lines.push_back(fmt::format("the lowest peak of any remat plan is over the budget of {}",
+                                excess(result.peak(), *settings.budget)));
+  }
   if (recorded != nullptr && result.peak() > scaled(recorded->peak, 1 + settings.tolerance)) {
     too_large = true;
     lines.push_back(

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "analyzer/ir/error.h"
+#include "analyzer/ir/text.h"
 #include "app/check/config.h"
 #include "app/commands/commands.h"
 #include "app/commands/output.h"
@@ -14,6 +15,17 @@ namespace onnx_mem {
 namespace {
 
 namespace fs = std::filesystem;
+
+// The default is inference, which would pass a budget that was meant for training.
+void require_mode(const OptionValues& options) {
+  if (settings_from(options).mode) return;
+  for (const auto& [name, value] : options) {
+    if (std::ranges::find(all_options(), name, &Option::name)->group == "Training") {
+      throw Error(fmt::format("`{}` is about training, but no mode is given", name),
+                  "add mode = \"train\", or --mode train");
+    }
+  }
+}
 
 class Checker {
  public:
@@ -73,6 +85,7 @@ class Checker {
     std::map<std::string, Recorded> records;
     for (const OptionValues& options : entries) {
       try {
+        require_mode(options);
         check_entry(model, single_size_settings(options),
                     stored.exists && !settings_.update_baseline ? &stored.entries[printable(path)] : nullptr, ad_hoc,
                     records);
@@ -110,8 +123,13 @@ class Checker {
   }
 
   [[nodiscard]] OptionValues under_flags(OptionValues options) const {
-    for (const auto& flag : flags_)
-      std::erase_if(options, [&](const auto& option) { return option.first == flag.first; });
+    for (const auto& flag : flags_) {
+      // A whole shape replaces every part of one.
+      std::erase_if(options, [&](const auto& option) {
+        return option.first == flag.first ||
+               (flag.first == "input" && one_of(option.first, {"batch", "resolution", "dim"}));
+      });
+    }
     options.insert(options.end(), flags_.begin(), flags_.end());
     return options;
   }

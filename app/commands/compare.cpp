@@ -32,6 +32,11 @@ Exit run_compare(const Invocation& invocation) {
     subjects.clear();
     for (const std::string& model : invocation.models) subjects.push_back({model});
   }
+  if (settings.measured_peak &&
+      (subjects.size() > 1 || settings.resolutions.size() > 1 || (is_sweep(settings) && !settings.measured_batch))) {
+    throw Error("--calibrate is a measurement of one model at one size",
+                "give one model and one resolution, and the batch as in --calibrate 11GiB@64");
+  }
   const std::vector<SizeRequest> sizes = sizes_of(settings);
   Findings findings;
   std::size_t done = 0;

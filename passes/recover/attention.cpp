@@ -153,11 +153,15 @@ void recover_attention(Graph& graph, AttentionKind kind) {
     for (Node& node : std::exchange(graph.nodes, {})) {
       if (node.op == "Attention" && node.outputs.size() == 1) {
         write_out(graph, node);
+        --fused;
+        ++by_hand;
       } else {
         graph.nodes.push_back(std::move(node));
       }
     }
-    by_hand += std::exchange(fused, 0);
+    if (fused > 0)
+      graph.assume(fmt::format("attention with a cache stays fused in {}: its scores are not counted",
+                               counted(std::exchange(fused, 0), "layer")));
   }
   if (kind == AttentionKind::Auto && fused + by_hand > 0)
     graph.alternatives["attention"] = fused > 0 ? "math" : "fused";

@@ -37,11 +37,13 @@ bool feeds_sine(const Matcher& match, TensorId id, int depth = 6) {
 }
 
 // Buffers are exported like parameters, and differ only in their conventional names.
-bool named_as_buffer(const std::string& name) {
-  const std::string last = lowercase(name.substr(name.rfind('.') + 1));
-  return one_of(last, {"mean", "std", "pe", "filt", "window"}) ||
-         (contains_any(last, {"running_", "mask", "inv_freq", "cos_cache", "sin_cache", "anchor", "grid"}) &&
-          !contains(last, "token"));
+bool named_as_buffer(const std::string& name, Evidence evidence) {
+  const std::string last = lowercase(name.substr(name.find_last_of("./") + 1));
+  if (one_of(last, {"mean", "std", "pe", "filt", "window", "inv_freq"})) return true;
+  // A part of a name does not outweigh use as a layer's weight: `mask_fcn1_w` trains.
+  return evidence != Evidence::Parameter &&
+         contains_any(last, {"running_", "mask", "inv_freq", "cos_cache", "sin_cache", "anchor", "grid"}) &&
+         !contains(last, "token");
 }
 
 // TorchScript stores equal weights once, and gives each further one as an Identity. Untrained models have many.
@@ -79,9 +81,11 @@ void mark_parameters(Graph& graph) {
       tensor.requires_grad = evidence[index] == Evidence::Parameter && graph.file->exporter == Exporter::Other;
     } else if (evidence[index] == Evidence::None) {
       const bool named = contains(tensor.name, ".") && graph.file->exporter != Exporter::TensorFlow;
-      tensor.requires_grad = (tensor.count() > 1 || named) && !named_as_buffer(tensor.name) && !feeds_sine(match, id);
+      tensor.requires_grad =
+          (tensor.count() > 1 || named) && !named_as_buffer(tensor.name, Evidence::None) && !feeds_sine(match, id);
     } else {
-      tensor.requires_grad = evidence[index] == Evidence::Parameter && !named_as_buffer(tensor.name);
+      tensor.requires_grad =
+          evidence[index] == Evidence::Parameter && !named_as_buffer(tensor.name, Evidence::Parameter);
     }
   }
 }

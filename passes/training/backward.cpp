@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "analyzer/ir/text.h"
 #include "passes/training/checkpoint.h"
 #include "passes/training/derivatives.h"
 #include "passes/training/optimizer.h"
@@ -38,6 +39,15 @@ class Backward {
       differentiate(Node(graph_->nodes[step_]));
       finish_parameters();
     }
+    std::int64_t unreached = 0;
+    for (std::size_t index = 0; index < gradients_.size(); ++index) {
+      const auto id = static_cast<TensorId>(index);
+      unreached += tensor(id).stored() && tensor(id).requires_grad && !wiring_.readers(id).empty() ? 1 : 0;
+    }
+    unreached -= std::ssize(parameters_);
+    if (unreached > 0)
+      graph_->assume("no gradient from an output reaches " + counted(unreached, "weight tensor") +
+                     ", so a loss on them is not counted");
     std::ranges::reverse(parameters_);
     add_optimizer(*graph_, parameters_, final_gradients_, *options_);
   }

@@ -6,9 +6,22 @@
 #include "analyzer/ir/text.h"
 #include "passes/modules.h"
 #include "passes/recover/recover.h"
+#include "passes/training/derivatives.h"
 #include "passes/training/training.h"
 
 namespace onnx_mem {
+
+std::vector<bool> carries_gradient(const Graph& graph) {
+  std::vector<bool> learns(graph.tensors.size());
+  for (std::size_t index = 0; index < learns.size(); ++index) learns[index] = graph.tensors[index].requires_grad;
+  for (const Node& node : graph.nodes) {
+    bool any = false;
+    node.for_each_read([&](TensorId id) { any = any || learns[index_of(id)]; });
+    any = any && derivative_of(node).gradient != Gradient::None;
+    node.for_each_output([&](TensorId id) { learns[index_of(id)] = any && is_float(graph[id].dtype); });
+  }
+  return learns;
+}
 
 std::string why_untrainable(const Graph& recovered) {
   for (const Node& node : recovered.nodes) {
@@ -23,7 +36,10 @@ std::string why_untrainable(const Graph& recovered) {
       return fmt::format("the gradient of {} is not modelled", describe(node));
     }
   }
-  return count_parameters(recovered) == 0 ? "it has no parameters" : "";
+  if (count_parameters(recovered) == 0) return "it has no parameters";
+  const std::vector<bool> learns = carries_gradient(recovered);
+  const bool reached = std::ranges::any_of(recovered.outputs, [&](TensorId id) { return learns[index_of(id)]; });
+  return reached ? "" : "no output has a gradient; export it without its final ArgMax or threshold";
 }
 
 Graph freeze(Graph graph, const Strings& frozen, const Strings& trainable) {

@@ -5,8 +5,9 @@
 namespace onnx_mem {
 
 Graph add_loss(Graph graph, Loss loss) {
+  const std::vector<bool> learns = carries_gradient(graph);
   const auto scored = std::ranges::find_if(
-      graph.outputs, [&](TensorId id) { return graph[id].kind == Kind::Tensor && is_float(graph[id].dtype); });
+      graph.outputs, [&](TensorId id) { return graph[id].kind == Kind::Tensor && learns[index_of(id)]; });
   if (loss == Loss::None || scored == graph.outputs.end() || graph.nodes.empty()) return graph;
   TensorId value = *scored;
   const Shape shape = graph[value].shape;

@@ -27,6 +27,9 @@ struct StepOptions {
   bool data_parallel = false;
 };
 
+// For each tensor, whether a parameter can be differentiated through it.
+std::vector<bool> carries_gradient(const Graph& graph);
+
 // Why the model has no training step, or nothing if it has one.
 std::string why_untrainable(const Graph& recovered);
 

@@ -31,6 +31,10 @@ void Retargeter::run(const BoundInputs& inputs) {
       continue;
     }
     evaluator_.evaluate(node());
+    if (node().has_dead_branch && !exported_->nodes[step_].has_dead_branch) {
+      throw SizeError(
+          fmt::format("{}: a branch holds the export's size, and subgraphs are not retargeted", describe(node())));
+    }
     if (comparable()) axes_.follow(step_, reshaped_);
     ++step_;
   }

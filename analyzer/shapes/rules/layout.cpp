@@ -111,7 +111,8 @@ void scatter_nd(const Op& op) {
 
 void range(const Op& op) {
   op.require(op.scalar(2) != 0, "its step is 0");
-  const auto span = static_cast<double>(op.scalar(1) - op.scalar(0));
+  // A start that is only bounded above is a count, which may be 0.
+  const auto span = static_cast<double>(op.scalar(1) - (op.in(0).exact || op.scalar(2) < 0 ? op.scalar(0) : 0));
   op.set(0, op.in(0).dtype,
          {std::max<std::int64_t>(checked_integer(std::ceil(span / static_cast<double>(op.scalar(2)))), 0)});
 }
