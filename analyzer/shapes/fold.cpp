@@ -242,6 +242,9 @@ bool fit(Values& values, DType dtype) {
 
 // An upper bound stays one only through operators that keep order.
 bool keeps_bounds(const Op& op) {
+  // PyTorch exports expand() with a test of each size for -1, which no size is.
+  if (op.is("Equal") && op.in(1).values)
+    return std::ranges::all_of(*op.in(1).values, [](Number value) { return value < 0; });
   const bool inverts =
       one_of(op.node().op, {"Sub", "Div", "Greater", "GreaterOrEqual"}) && op.in(1).values && !op.in(1).exact;
   return !inverts && !one_of(op.node().op, {"Neg", "Reciprocal", "Mod", "Less", "LessOrEqual", "Equal", "Not"});

@@ -113,3 +113,14 @@ def test_training_options_need_a_mode_in_a_check() -> None:
 
 def test_a_remat_budget_that_cannot_be_met_fails_a_check() -> None:
     assert "over the budget" in run("check", write_layer(), *TRAIN, "--budget", "1KiB", status=1).stdout
+
+
+def test_a_bounded_size_is_still_known_not_to_be_minus_one() -> None:
+    model = write_model(
+        "m.onnx",
+        """g (float[50] x) => (y) <int64[2] open = {-1, -1}, int64[2] ones = {1, 1}, float fill = {0}> {
+          found = NonZero(x) size = Shape(found) kept = Equal(size, open) target = Where(kept, ones, size)
+          y = Expand(fill, target)
+        }""",
+    )
+    assert shape_of("y", model) == [1, 50]
