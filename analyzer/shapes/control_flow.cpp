@@ -9,6 +9,8 @@ namespace {
 // For a loop that only its data stops. Exporters write the largest integer as the limit of such a loop.
 constexpr std::int64_t kAssumedTrips = 1000;
 constexpr std::int64_t kNoLimit = INT32_MAX;
+// Nodes that are spent on a loop whose sizes have stopped changing.
+constexpr std::int64_t kSteadyWork = 20'000;
 
 Body& body_named(const Op& op, std::string_view attribute) {
   const auto found = std::ranges::find(op.node().bodies, attribute, &Body::attribute);
@@ -168,6 +170,7 @@ void size_loop(const Op& op, Runner& runner) {
     trip(0, changed);
     loop.state = loop.largest = initial;
   }
+  const std::int64_t short_loop = std::min(limits::kFoldedElements, kSteadyWork / (std::ssize(body.nodes) + 1));
   std::int64_t trips = 0;
   while (trips < limit) {
     const std::optional<bool> goes_on = trip(trips++, changed);
@@ -179,7 +182,11 @@ void size_loop(const Op& op, Runner& runner) {
     }
     // Short loops are stepped to the end, as a size may follow the trip's index. Long ones only while sizes change.
     // A loop with no limit ends by its values, so those are kept.
-    if (changed || trips < limits::kFoldedElements || trips == limit || limit >= kNoLimit) continue;
+    if (limit >= kNoLimit && trips >= limits::kOpenTrips) {
+      throw Error(fmt::format("it has not ended after the limit of {} trips", limits::kOpenTrips),
+                  "give its trips with --bound Loop=N");
+    }
+    if (changed || trips < short_loop || trips == limit || limit >= kNoLimit) continue;
     loop.forget_values();
     known = trip(limit - 1, changed) == true && known;
     trips = changed ? trips + 1 : limit;

@@ -108,8 +108,7 @@ Graph Shaper::sized(const BoundInputs& inputs, const SizeRequest& request) {
   if (exported == nullptr && resized) exported = exported_at(original, request);
   if (exported == nullptr) {
     // At the export's own size the result is kept, as every other size is compared with it.
-    exported = resized ? nullptr : exported_at(inputs, request);
-    return exported != nullptr ? *exported : as_written(inputs, request);
+    return resized ? as_written(inputs, request) : exported_.emplace(as_written(inputs, request));
   }
   if (!resized) {
     // Where the file runs as it is and its outputs follow the batch, it is what it claims to be.

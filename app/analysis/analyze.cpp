@@ -87,6 +87,8 @@ void state_assumptions(Result& result) {
         fmt::format("optimizer {}, loss {}{}", word_of("optimizer", settings.optimizer), word_of("loss", settings.loss),
                     settings.recovery.dropout.empty() ? ", no Dropout but the file's (--dropout adds it)" : ""));
   }
+  if (scenario.runtime == Runtime::Graph)
+    said.emplace_back("the graph runtime packs tensors ideally; ONNX Runtime and PyTorch (--runtime) need more");
   if (scenario.devices.front().replicas > 1)
     said.emplace_back("memory is not pooled: each replica holds the whole model and its own batch");
   if (scenario.runtime == Runtime::Xla && scenario.trains())
@@ -123,6 +125,11 @@ void describe_model(Session& session, Result& result) {
   std::string& label = result.scenario.label;
   if (const std::size_t at = label.find("native"); at != std::string::npos)
     label.replace(at, std::size("native") - 1, session.native_precision());
+  if (!result.scenario.trains() &&
+      std::ranges::any_of(shaped.nodes, [](const Node& node) { return node.op.ends_with("Attention"); })) {
+    result.assumptions.emplace_back(
+        "Attention operators run as fused kernels; one that falls back also needs its matrix of scores");
+  }
   result.batch = session.inputs().batch();
   result.resolution = session.inputs().resolution();
   result.flops = flops_of(shaped);
@@ -148,7 +155,7 @@ Result analyze(Session& session, const Scenario& scenario, Detail detail) {
   Estimator estimator(session, scenario, result.remat.plan);
   const Graph& graph = estimator.graph();
   const Workload& workload = estimator.workload();
-  result.assumptions = graph.assumptions;
+  result.assumptions.insert(result.assumptions.begin(), graph.assumptions.begin(), graph.assumptions.end());
   break_down(graph, workload.buffers, detail, result);
 
   if (scenario.runtime == Runtime::Graph) result.arena = pack(workload.buffers, kPackingWork);

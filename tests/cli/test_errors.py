@@ -68,3 +68,13 @@ def test_the_version_has_three_numbers() -> None:
     name, version = run("--version").stdout.split()
     assert name == "onnx-mem"
     assert [part.isdigit() for part in version.split(".")] == [True] * 3
+
+
+def test_a_loop_that_never_ends_is_refused() -> None:
+    model = write_model(
+        "m.onnx",
+        """g (float[2] x) => (y) {
+          y = Loop("", "", x) <body = b (int64 i, bool go, v) => (go, next) { next = Concat<axis=0>(v, x) }>
+        }""",
+    )
+    assert "has not ended after the limit of 20000 trips" in error_of(model)
