@@ -78,3 +78,13 @@ def test_a_loop_that_never_ends_is_refused() -> None:
         }""",
     )
     assert "has not ended after the limit of 20000 trips" in error_of(model)
+
+
+def test_a_kernel_shape_that_contradicts_the_weight_is_refused() -> None:
+    model = write_model(
+        "m.onnx",
+        """g (float[1,3,8,8] x) => (y) <float[4,3,3,3] w = {}> {
+          y = Conv<kernel_shape = [9223372036854775807, 3], strides = [2, 2]>(x, w)
+        }""",
+    )
+    assert "`kernel_shape` is not that of its weight" in error_of(model, "--resolution", 9)

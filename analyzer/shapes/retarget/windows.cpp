@@ -10,7 +10,7 @@ namespace {
 
 // The total padding with which a window gives size / stride results, rounded up, as TensorFlow's "SAME" does.
 std::int64_t same_padding(std::int64_t size, std::int64_t kernel, std::int64_t stride) {
-  return std::max<std::int64_t>(((ceil_div(size, stride) - 1) * stride) + kernel - size, 0);
+  return std::max<std::int64_t>(checked_add(((ceil_div(size, stride) - 1) * stride) - size, kernel), 0);
 }
 
 }  // namespace
@@ -57,7 +57,8 @@ Ints Retargeter::recomputed_pads(const Node& window, Ints pads, std::size_t firs
   for (std::size_t i = 0; i < kernel.size(); ++i) {
     std::int64_t& before = pads[first_axis + i];
     std::int64_t& after = pads[first_axis + i + half];
-    if (strides[i] < 2 || after != before + 1 || before + after != same_padding(old(0)[i + 2], kernel[i], strides[i]))
+    if (strides[i] < 2 || after != checked_add(before, 1) ||
+        checked_add(before, after) != same_padding(old(0)[i + 2], kernel[i], strides[i]))
       continue;
     const std::int64_t total = same_padding(op().shape(0)[i + 2], kernel[i], strides[i]);
     before = total / 2;

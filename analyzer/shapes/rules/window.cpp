@@ -42,7 +42,11 @@ bool pads_to_same(const Op& op) { return op.attributes().text("auto_pad").starts
 
 Ints kernel_of(const Op& op, const Shape& weight) {
   op.require(weight.size() > 2, "its weight {} has no kernel", weight);
-  return {weight.begin() + 2, weight.end()};
+  Ints kernel(weight.begin() + 2, weight.end());
+  if (op.attributes().integers("kernel_shape", kernel) != kernel) {
+    throw Error(fmt::format("its `kernel_shape` is not that of its weight {}", weight), "export the model again");
+  }
+  return kernel;
 }
 
 void conv(const Op& op) { op.set(0, op.in(0).dtype, convolution_shape(op, op.shape(0), op.shape(1))); }
