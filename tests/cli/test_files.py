@@ -110,6 +110,7 @@ def test_a_file_may_be_over_2_gib(tables: int, size: int) -> None:
     assert result["at_peak"]["weights"] == tables * size
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="AddressSanitizer's own memory would be measured")
 def test_1_gib_of_inline_weights_takes_under_100_mib() -> None:
     # A child's peak starts at its parent's size, so a small process launches it.
     launcher = (
