@@ -173,6 +173,11 @@ void check_against(const onnx::OpSchema& schema, const Op& op) {
     if (schema.inputs()[std::min(slot, schema.inputs().size() - 1)].GetOption() != onnx::OpSchema::Optional)
       static_cast<void>(op.in(slot));
   }
+  // Without the values of a shape operand, ONNX makes one unknown dimension for each of its elements, however many.
+  if (one_of(op.node().op, {"ConstantOfShape", "AffineGrid", "CenterCropPad", "Col2Im"})) {
+    for (std::size_t slot = op.is("ConstantOfShape") ? 0 : 1; slot < op.input_count(); ++slot)
+      static_cast<void>(op.values(slot));
+  }
   for (const auto& [name, attribute] : schema.attributes()) {
     const auto& entries = op.attributes().entries();
     if (attribute.required &&

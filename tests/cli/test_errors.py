@@ -88,3 +88,8 @@ def test_a_kernel_shape_that_contradicts_the_weight_is_refused() -> None:
         }""",
     )
     assert "`kernel_shape` is not that of its weight" in error_of(model, "--resolution", 9)
+
+
+def test_a_shape_operand_of_a_trillion_elements_is_refused() -> None:
+    model = write_model("m.onnx", "g (int64[1099511627776] x) => (y) { y = ConstantOfShape(x) }")
+    assert "depends on the values of `x`" in error_of(model)
