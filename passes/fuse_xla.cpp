@@ -63,9 +63,8 @@ Graph fuse_as_xla(Graph graph) {
     node.for_each_read([&](TensorId id) { sources.push_back(graph.storage_of(id)); });
     sources = expanded(sources, sources_of);
     node.held = node.phase == Phase::Backward ? expanded(sources, summands_of) : sources;
-    const TensorIds operands = std::exchange(node.inputs, {});
-
-    const std::int64_t allowed = fused_sources({.op = node.op, .inputs = operands, .outputs = node.outputs});
+    const std::int64_t allowed = fused_sources(node);
+    node.inputs.clear();
     const TensorId first = node.outputs.empty() ? TensorId::None : node.outputs.front();
     std::erase_if(node.outputs, [&](TensorId id) {
       if (id == TensorId::None || graph[id].view_of != TensorId::None) return true;

@@ -118,10 +118,9 @@ Graph final_graph(Session& session, std::int64_t batch, const Scenario& scenario
     if (scenario.runtime == Runtime::Xla) return fuse_as_xla(std::move(graph));
     return graph;
   }
-  const Precision precision = scenario.precision;
   if (scenario.runtime == Runtime::OnnxRuntime)
-    return optimize_as_onnxruntime(convert_precision(session.shaped(batch), precision));
-  return as_plain_graph(convert_precision(fold_constants(session.shaped(batch)), precision), scenario);
+    return optimize_as_onnxruntime(convert_precision(session.shaped(batch), scenario.precision));
+  return as_plain_graph(convert_precision(fold_constants(session.shaped(batch)), scenario.precision), scenario);
 }
 
 }  // namespace onnx_mem
