@@ -32,8 +32,8 @@ function(add_layer name)
 endfunction()
 
 list_onnx_schemas(onnx_schemas.inc)
-add_layer(analyzer PUBLIC fmt::fmt PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
-target_include_directories(analyzer SYSTEM PRIVATE "${BOOST_GRAPH_INCLUDE_DIR}")
+add_layer(analyzer PUBLIC absl::inlined_vector fmt::fmt PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+target_include_directories(analyzer SYSTEM PRIVATE "${BOOST_INCLUDE_DIR}")
 
 add_layer(passes PUBLIC analyzer)
 

@@ -7,9 +7,10 @@
 namespace onnx_mem {
 
 struct Replay {
-  Bytes in_use = 0;    // the most in blocks that were handed out
-  Bytes pinned = 0;    // the most that could not have been given back to the driver
-  Bytes reserved = 0;  // the most that was held
+  Bytes in_use = 0;        // the most in blocks that were handed out
+  Bytes pinned = 0;        // the most that could not have been given back to the driver
+  Bytes reserved = 0;      // the most that was held
+  bool met_limit = false;  // empty segments had to be released
 };
 
 // Two steps through PyTorch's caching allocator: the optimizer's state is made late in the first, among its leftovers.

@@ -16,14 +16,13 @@ class FreeList {
     Bytes size;
     Bytes address;
     int block;
-    bool operator<(const Entry& other) const {
-      return size != other.size ? size < other.size : address < other.address;
-    }
+    // Without a branch, since none could be predicted.
+    bool operator<(const Entry& other) const { return size < other.size + (address < other.address ? 1 : 0); }
   };
 
   void insert(const Entry& entry) {
     const auto run = run_for(entry);
-    run->insert(std::lower_bound(run->begin(), run->end(), entry), entry);
+    run->insert(place_in(*run, entry), entry);
     if (run->size() < 2 * kRun) return;
     Run upper(run->begin() + kRun, run->end());
     run->resize(kRun);
@@ -32,20 +31,29 @@ class FreeList {
 
   void erase(const Entry& entry) {
     const auto run = run_for(entry);
-    run->erase(std::lower_bound(run->begin(), run->end(), entry));
+    run->erase(place_in(*run, entry));
     if (run->empty() && runs_.size() > 1) runs_.erase(run);
   }
 
   [[nodiscard]] std::optional<int> at_least(Bytes size) {
     const Entry least{size, 0, 0};
     const auto run = run_for(least);
-    const auto found = std::lower_bound(run->begin(), run->end(), least);
+    const auto found = place_in(*run, least);
     return found != run->end() ? std::optional(found->block) : std::nullopt;
   }
 
  private:
   using Run = std::vector<Entry>;
   static constexpr std::size_t kRun = 64;
+
+  // std::lower_bound, with a selection in place of its branch.
+  static Run::iterator place_in(Run& run, const Entry& entry) {
+    auto first = run.begin();
+    if (run.empty()) return first;
+    for (std::ptrdiff_t count = std::ssize(run); count > 1; count -= count / 2)
+      first += first[(count / 2) - 1] < entry ? count / 2 : 0;
+    return first + (*first < entry ? 1 : 0);
+  }
 
   std::vector<Run>::iterator run_for(const Entry& entry) {
     return std::partition_point(runs_.begin(), runs_.end() - 1, [&](const Run& run) { return run.back() < entry; });

@@ -26,9 +26,9 @@ class CachingAllocator {
     const int block = size <= kLargestTiny ? -1 : place(size);
     tiny_ += block < 0 ? size : 0;
     const Bytes tiny_segments = round_up(tiny_, kSmallSegment);
-    peaks_ = {std::max(peaks_.in_use, in_use_ + tiny_),
-              std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments),
-              std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments)};
+    peaks_.in_use = std::max(peaks_.in_use, in_use_ + tiny_);
+    peaks_.pinned = std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments);
+    peaks_.reserved = std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments);
     return block;
   }
 
@@ -54,6 +54,7 @@ class CachingAllocator {
       const Bytes segment = small ? kSmallSegment : large;
       if (pools_[0].reserved() + pools_[1].reserved() + tiny_ + segment > limit_) {
         for (BlockPool& each : pools_) each.release_empty_segments();
+        peaks_.met_limit = true;
       }
       pool.add_segment(segment);
       block = pool.best_fit(size);

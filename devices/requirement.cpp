@@ -47,33 +47,8 @@ Bytes with_workspace(Bytes need, const Workload& workload) {
   return scaled(need, 1 + kUnseen) + std::min(workload.largest_convolution, scaled(need, kMostWorkspace));
 }
 
-Requirement under_graph(const Workload& workload, Bytes live) {
-  const Bytes need = resident_bytes(workload) + pack(workload.buffers, 0).size;
+Requirement of_arena(Bytes need, const Workload& workload, Bytes live) {
   return {live, need, with_workspace(need, workload), need};
-}
-
-Requirement under_pytorch(const Workload& workload, Bytes live, Bytes limit, const Environment& environment) {
-  const std::vector<Event> events = events_of(workload.buffers);
-  const Replay replay = environment.expandable_segments
-                            ? replay_expandable(workload.buffers, events, workload.optimizer_step)
-                            : replay_pytorch(workload.buffers, events, workload.optimizer_step, limit);
-  Bytes need = replay.pinned;
-  // With room to spare, small tensors settle in large cached segments. A smaller card would have released those.
-  if (need <= limit && !environment.expandable_segments && need > scaled(live, 1.02)) {
-    need = std::min(need, replay_pytorch(workload.buffers, events, workload.optimizer_step, 0).pinned);
-  }
-  return {std::max(live, scaled(need, 1 - kMostWorkspace)), need, with_workspace(need, workload),
-          std::max(replay.reserved, need)};
-}
-
-Requirement under_onnxruntime(const Workload& workload, Bytes live) {
-  Bytes outside = resident_bytes(workload);
-  for (const Buffer& input : std::span(workload.buffers).first(workload.input_count)) outside += input.bytes;
-  const Bytes need = outside + onnxruntime_arena(workload).reserved;
-  // From the second run on, it asks for all activations as one block, which needs a new region beside the old ones.
-  const Bytes second_run =
-      need + static_cast<Bytes>(std::bit_ceil(static_cast<std::uint64_t>(pack(workload.buffers, 0).size)));
-  return {live, need, with_workspace(second_run, workload), need};
 }
 
 Requirement under_xla(const Workload& workload, Bytes live) {
@@ -82,48 +57,98 @@ Requirement under_xla(const Workload& workload, Bytes live) {
   return {std::clamp(least, scaled(high, 1 / kWidestXlaRange) + 1, std::max<Bytes>(live, 1)), live, high, live};
 }
 
-}  // namespace
-
-Replay onnxruntime_arena(const Workload& workload) {
-  const auto own = std::span(workload.buffers).subspan(workload.input_count);
-  return replay_onnxruntime(own, events_of(own));
+// What the device holds besides the workload.
+Range overhead_of(const Workload& workload, const Device& device, const Environment& environment) {
+  const bool training = workload.optimizer_step != INT32_MAX;
+  const Range context = context_of(device, environment, training);
+  // The backward pass runs on a thread of its own, which has its own cuBLAS workspace.
+  const Bytes blas = device.tpu ? 0 : device.blas_workspace * (training ? 2 : 1);
+  return {context.low + blas, context.central + blas, context.high + blas};
 }
+
+Requirement in_all(Requirement need, Range overhead, const Environment& environment) {
+  if (environment.calibration) {
+    const Bytes central = std::max(scaled(need.central, *environment.calibration), need.low);
+    need = {scaled(central, 1 - kCalibratedSpread), central, scaled(central, 1 + kCalibratedSpread),
+            scaled(need.reserved, *environment.calibration)};
+    overhead.low = overhead.high = overhead.central;
+  }
+  return {need.low + overhead.low, need.central + overhead.central, need.high + overhead.high,
+          need.reserved + overhead.central, overhead.central};
+}
+
+}  // namespace
 
 Verdict Requirement::verdict(Bytes capacity) const {
   if (high <= capacity) return Verdict::Fits;
   return low > capacity ? Verdict::No : Verdict::Tight;
 }
 
-Requirement requirement_of(const Workload& workload, const Device& device, const Environment& environment) {
-  const bool training = workload.optimizer_step != INT32_MAX;
-  Range fixed = context_of(device, environment, training);
-  // The backward pass runs on a thread of its own, which has its own cuBLAS workspace.
-  const Bytes blas = device.tpu ? 0 : device.blas_workspace * (training ? 2 : 1);
-  fixed = {fixed.low + blas, fixed.central + blas, fixed.high + blas};
-  const Bytes live = timeline_of(workload.buffers).peak();
+Bytes Demand::packed() {
+  if (!packed_) packed_ = pack(workload_.buffers, 0).size;
+  return *packed_;
+}
+
+const Replay& Demand::onnxruntime_arena() {
+  const auto own = std::span(workload_.buffers).subspan(workload_.input_count);
+  if (!onnxruntime_arena_) onnxruntime_arena_ = replay_onnxruntime(own, events_of(own));
+  return *onnxruntime_arena_;
+}
+
+Requirement Demand::under_onnxruntime() {
+  Bytes outside = resident_bytes(workload_);
+  for (const Buffer& input : std::span(workload_.buffers).first(workload_.input_count)) outside += input.bytes;
+  const Bytes need = outside + onnxruntime_arena().reserved;
+  // From the second run on, it asks for all activations as one block, which needs a new region beside the old ones.
+  const Bytes second_run = need + static_cast<Bytes>(std::bit_ceil(static_cast<std::uint64_t>(packed())));
+  return {live_, need, with_workspace(second_run, workload_), need};
+}
+
+Requirement Demand::under_pytorch(Bytes limit, bool expandable_segments) {
+  const Buffers& buffers = workload_.buffers;
+  const std::vector<Event> events = events_of(buffers);
+  Replay replay;
+  if (expandable_segments) {
+    replay = replay_expandable(buffers, events, workload_.optimizer_step);
+  } else if (with_room_ && with_room_->reserved <= limit) {
+    replay = *with_room_;
+  } else {
+    replay = replay_pytorch(buffers, events, workload_.optimizer_step, limit);
+    if (!replay.met_limit) with_room_ = replay;
+  }
+  Bytes need = replay.pinned;
+  // With room to spare, small tensors settle in large cached segments. A smaller card would have released those.
+  if (need <= limit && !expandable_segments && need > scaled(live_, 1.02)) {
+    if (!without_room_) without_room_ = replay_pytorch(buffers, events, workload_.optimizer_step, 0).pinned;
+    need = std::min(need, *without_room_);
+  }
+  return {std::max(live_, scaled(need, 1 - kMostWorkspace)), need, with_workspace(need, workload_),
+          std::max(replay.reserved, need)};
+}
+
+Requirement Demand::on(const Device& device, const Environment& environment) {
+  const Range overhead = overhead_of(workload_, device, environment);
   Requirement need;
-  switch (workload.runtime) {
+  switch (workload_.runtime) {
     case Runtime::Graph:
-      need = under_graph(workload, live);
+      need = of_arena(resident_bytes(workload_) + packed(), workload_, live_);
       break;
     case Runtime::OnnxRuntime:
-      need = under_onnxruntime(workload, live);
+      need = under_onnxruntime();
       break;
     case Runtime::PyTorch:
-      need = under_pytorch(workload, live, device.capacity - fixed.central, environment);
+      need = under_pytorch(device.capacity - overhead.central, environment.expandable_segments);
       break;
     case Runtime::Xla:
-      need = under_xla(workload, live);
+      need = under_xla(workload_, live_);
       break;
   }
-  if (environment.calibration) {
-    const Bytes central = std::max(scaled(need.central, *environment.calibration), need.low);
-    need = {scaled(central, 1 - kCalibratedSpread), central, scaled(central, 1 + kCalibratedSpread),
-            scaled(need.reserved, *environment.calibration)};
-    fixed.low = fixed.high = fixed.central;
-  }
-  return {need.low + fixed.low, need.central + fixed.central, need.high + fixed.high, need.reserved + fixed.central,
-          fixed.central};
+  return in_all(need, overhead, environment);
+}
+
+Requirement Demand::at_least(const Device& device, const Environment& environment) const {
+  return in_all(workload_.runtime == Runtime::Xla ? under_xla(workload_, live_) : of_arena(live_, workload_, live_),
+                overhead_of(workload_, device, environment), environment);
 }
 
 std::string_view name_of(Runtime runtime) {

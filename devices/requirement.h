@@ -37,8 +37,32 @@ struct Requirement {
   [[nodiscard]] Verdict verdict(Bytes capacity) const;
 };
 
-Requirement requirement_of(const Workload& workload, const Device& device, const Environment& environment);
-Replay onnxruntime_arena(const Workload& workload);
+// What a workload needs of any device. The replays and packings that do not depend on the device are done once.
+class Demand {
+ public:
+  explicit Demand(Workload workload) : workload_(std::move(workload)), live_(peak_of(workload_.buffers)) {}
+
+  [[nodiscard]] const Workload& workload() const { return workload_; }
+  [[nodiscard]] Bytes live() const { return live_; }  // the most bytes alive at once
+  const Replay& onnxruntime_arena();
+
+  Requirement on(const Device& device, const Environment& environment);
+  // The same for an allocator that wastes nothing. It is quick, and its central and high end are never above those of
+  // on().
+  [[nodiscard]] Requirement at_least(const Device& device, const Environment& environment) const;
+
+ private:
+  Bytes packed();
+  Requirement under_onnxruntime();
+  Requirement under_pytorch(Bytes limit, bool expandable_segments);
+
+  Workload workload_;
+  Bytes live_;
+  std::optional<Bytes> packed_;
+  std::optional<Replay> onnxruntime_arena_;
+  std::optional<Replay> with_room_;  // PyTorch's allocator, where it never met its limit
+  std::optional<Bytes> without_room_;
+};
 
 std::string_view name_of(Runtime runtime);
 std::string_view name_of(Verdict verdict);

@@ -95,7 +95,7 @@ class Autocaster {
     const bool cached = source.stored() && source.requires_grad;
     if (cached && cache_.contains(id)) return cache_[id];
     Tensor copy = source;
-    copy.name += dtype == half_ ? " (half)" : " (float)";
+    copy.name = copy.name.suffixed(dtype == half_ ? " (half)" : " (float)");
     copy.dtype = dtype;
     copy.origin = Origin::Computed;
     copy.listed = false;

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <unordered_map>
+#include <optional>
 
 #include "analyzer/ir/operators.h"
 #include "analyzer/ir/text.h"
@@ -12,15 +12,17 @@ namespace {
 constexpr std::size_t kMostOperands = 24;
 constexpr std::size_t kMostSummands = 64;
 
-using Sources = std::unordered_map<TensorId, TensorIds>;
+using Sources = std::vector<std::optional<TensorIds>>;  // by tensor
 
 // The tensors, with each that `table` has replaced by what it is made from.
 TensorIds expanded(const TensorIds& ids, const Sources& table) {
   TensorIds result;
   for (const TensorId id : ids) {
-    const auto found = table.find(id);
-    if (found == table.end()) result.push_back(id);
-    if (found != table.end()) result.insert(result.end(), found->second.begin(), found->second.end());
+    if (const auto& parts = table[index_of(id)]) {
+      result.insert(result.end(), parts->begin(), parts->end());
+    } else {
+      result.push_back(id);
+    }
   }
   std::ranges::sort(result);
   result.erase(std::ranges::unique(result).begin(), result.end());
@@ -38,57 +40,96 @@ std::int64_t fused_sources(const Node& node) {
   return is_normalization(op) || op == "Softmax" || op == "LogSoftmax" ? 1 : 0;
 }
 
+class Fuser {
+ public:
+  explicit Fuser(Graph& graph)
+      : graph_(&graph),
+        wiring_(graph),
+        checkpointed_(std::ranges::count(graph.nodes, Phase::Recompute, &Node::phase) > 0),
+        leaves_step_(graph.tensors.size()),
+        sources_of_(graph.tensors.size()),
+        summands_of_(graph.tensors.size()) {
+    const auto keep = [&](TensorId id) { leaves_step_[index_of(graph.storage_of(id))] = true; };
+    std::ranges::for_each(graph.outputs, keep);
+    for (const Node& node : graph.nodes) {
+      if (node.phase == Phase::Optimizer) node.for_each_read(keep);
+    }
+  }
+
+  // Leaves each node holding the stored tensors that it is computed from, and writing only what is stored.
+  void run() {
+    for (Node& node : graph_->nodes) {
+      TensorIds sources;
+      node.for_each_read([&](TensorId id) { sources.push_back(graph_->storage_of(id)); });
+      sources = expanded(sources, sources_of_);
+      const std::int64_t allowed = fused_sources(node);
+      TensorIds written;
+      node.for_each_output([&](TensorId id) {
+        if ((*graph_)[id].view_of != TensorId::None) return;
+        if (leaves_step_[index_of(id)] || (allowed == 0 && node.op != "MaxPool" && node.phase != Phase::Optimizer)) {
+          written.push_back(id);
+        } else if (!vanishes(node, id, sources, allowed)) {
+          written.push_back(id);
+          note_sum(node, id, sources);
+        } else if (node.phase != Phase::Optimizer) {
+          sources_of_[index_of(id)] = sources;
+        }
+      });
+      node.held = node.phase == Phase::Backward ? expanded(sources, summands_of_) : std::move(sources);
+      node.inputs.clear();
+      node.outputs = std::move(written);
+    }
+  }
+
+ private:
+  // Weights are always there, so they count for nothing.
+  [[nodiscard]] std::int64_t count_of(TensorId id) const { return (*graph_)[id].stored() ? 0 : (*graph_)[id].count(); }
+
+  [[nodiscard]] bool vanishes(const Node& node, TensorId id, const TensorIds& sources, std::int64_t allowed) const {
+    const bool further = id != node.outputs.front();
+    // A pool's gradient finds its maxima again instead of keeping indices.
+    if (node.op == "MaxPool" && further) return true;
+    const bool temporary =
+        wiring_.readers(id).empty() && node.phase != Phase::Forward && node.phase != Phase::Recompute;
+    if (allowed == 0) return temporary && node.phase == Phase::Optimizer;
+    if (temporary) return true;
+    return (!further || node.phase == Phase::Backward) && is_cheaper_to_recompute(id, sources, allowed);
+  }
+
+  [[nodiscard]] bool is_cheaper_to_recompute(TensorId id, const TensorIds& sources, std::int64_t allowed) const {
+    if (sources.size() > kMostOperands) return false;
+    const std::int64_t own = count_of(id);
+    std::int64_t large = 0;
+    for (const TensorId source : sources) {
+      const std::int64_t count = count_of(source);
+      if (count > 4 * own) return false;
+      large += 4 * count > own ? 1 : 0;
+    }
+    return large <= allowed;
+  }
+
+  // The backward pass adds a residual sum up again, unless a checkpoint keeps it precisely so that its summands can go.
+  void note_sum(const Node& node, TensorId id, const TensorIds& sources) {
+    if (node.op != "Add" || checkpointed_) return;
+    if (TensorIds summands = expanded(sources, summands_of_); summands.size() <= kMostSummands)
+      summands_of_[index_of(id)] = std::move(summands);
+  }
+
+  Graph* graph_;
+  Wiring wiring_;
+  bool checkpointed_;
+  std::vector<bool> leaves_step_;  // outputs, and what the optimizer reads
+  Sources sources_of_;             // of the tensors that are never stored
+  Sources summands_of_;
+};
+
 }  // namespace
 
 Graph fuse_as_xla(Graph graph) {
   for (Node& node : graph.nodes) {
-    if (node.phase == Phase::Forward || node.phase == Phase::Loss || node.phase == Phase::Recompute)
-      node.held.clear();  // no Python variables
+    if (node.phase < Phase::Backward) node.held.clear();  // no Python variables
   }
-  const Wiring wiring(graph);
-  std::vector<bool> stored(graph.tensors.size());
-  for (const TensorId id : graph.outputs) stored[index_of(graph.storage_of(id))] = true;
-  for (const Node& node : graph.nodes) {
-    if (node.phase == Phase::Optimizer)
-      node.for_each_read([&](TensorId id) { stored[index_of(graph.storage_of(id))] = true; });
-  }
-  Sources sources_of;  // of the tensors that are never stored
-  Ints counts;         // weights are always there, so they count for nothing
-  for (const Tensor& tensor : graph.tensors) counts.push_back(tensor.stored() ? 0 : tensor.count());
-  // A checkpoint keeps its input precisely so that the summands can go.
-  const bool checkpointed = std::ranges::count(graph.nodes, Phase::Recompute, &Node::phase) > 0;
-  Sources summands_of;  // of the residual sums that the backward pass adds up again
-  for (Node& node : graph.nodes) {
-    TensorIds sources;
-    node.for_each_read([&](TensorId id) { sources.push_back(graph.storage_of(id)); });
-    sources = expanded(sources, sources_of);
-    node.held = node.phase == Phase::Backward ? expanded(sources, summands_of) : sources;
-    const std::int64_t allowed = fused_sources(node);
-    node.inputs.clear();
-    const TensorId first = node.outputs.empty() ? TensorId::None : node.outputs.front();
-    std::erase_if(node.outputs, [&](TensorId id) {
-      if (id == TensorId::None || graph[id].view_of != TensorId::None) return true;
-      if (stored[index_of(id)] || (allowed == 0 && node.op != "MaxPool" && node.phase != Phase::Optimizer))
-        return false;
-      // Temporaries vanish, and a pool's gradient finds its maxima again instead of keeping indices.
-      const bool indices = node.op == "MaxPool" && id != first;
-      const auto large = std::ranges::count_if(
-          sources, [&](TensorId source) { return 4 * counts[index_of(source)] > counts[index_of(id)]; });
-      const bool is_result = id == first || node.phase == Phase::Backward;
-      const bool temporary = wiring.readers(id).empty() && node.phase != Phase::Forward &&
-                             node.phase != Phase::Recompute && (allowed > 0 || node.phase == Phase::Optimizer);
-      const bool shrinks = std::ranges::any_of(
-          sources, [&](TensorId source) { return counts[index_of(source)] > 4 * counts[index_of(id)]; });
-      const bool fused = indices || temporary ||
-                         (is_result && allowed > 0 && large <= allowed && !shrinks && sources.size() <= kMostOperands);
-      if (fused) sources_of[id] = sources;
-      if (!fused && node.op == "Add" && !checkpointed) {
-        if (TensorIds summands = expanded(sources, summands_of); summands.size() <= kMostSummands)
-          summands_of[id] = std::move(summands);
-      }
-      return fused;
-    });
-  }
+  Fuser(graph).run();
   return graph;
 }
 

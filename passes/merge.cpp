@@ -23,7 +23,7 @@ Graph merge(std::vector<Graph> members) {
     }
     TensorIds ids;
     for (Tensor& tensor : member.tensors) {
-      if (tensor.origin != Origin::Input) tensor.name = prefix + "." + tensor.name;
+      if (tensor.origin != Origin::Input) tensor.name = prefix + "." + tensor.name.text();
       ids.push_back(merged.add(tensor));
     }
     for (std::size_t slot = 0; slot < member.inputs.size(); ++slot) {
@@ -39,7 +39,7 @@ Graph merge(std::vector<Graph> members) {
       for (TensorIds* list : {&node.inputs, &node.outputs, &node.held}) {
         for (TensorId& id : *list) id = id == TensorId::None ? id : ids[index_of(id)];
       }
-      node.name = prefix + node.name;
+      node.name = prefix + node.name.text();
       node.module = module_in_merged(node.module);
       node.position += first_position;
       merged.nodes.push_back(std::move(node));

@@ -28,7 +28,7 @@ void quantize_weights(Graph& graph, DType narrow) {
     const std::int64_t channels = node.op == "MatMul" ? weight.shape.back() : weight.shape.front();
     const std::int64_t scales = narrow == DType::Int4 ? ceil_div(weight.count(), kInt4Group) : channels;
     node.held.push_back(
-        graph.add(byte_block(weight.name + " (scales)", size_of(DType::Float16, Shape{scales}), Role::Weight)));
+        graph.add(byte_block(weight.name.suffixed(" (scales)"), size_of(DType::Float16, Shape{scales}), Role::Weight)));
   }
 }
 
@@ -69,7 +69,7 @@ Graph convert_precision(Graph graph, Precision precision) {
   }
   // A loop's body is known only by its bytes: it is never assumed to shrink, and always to grow.
   for (const Node& node : graph.nodes) {
-    if (widened && one_of(node.op, {"If", "Loop", "Scan", "SequenceMap"})) graph[node.outputs.back()].shape[0] *= 2;
+    if (widened && is_control_flow(node.op)) graph[node.outputs.back()].shape[0] *= 2;
   }
   if (precision == Precision::Int4) {
     quantize_weights(graph, DType::Int4);

@@ -59,6 +59,13 @@ int Wiring::sole_reader(TensorId id) const {
   return !steps.empty() && steps.front() == steps.back() && !is_output(id) ? steps.front() : -1;
 }
 
+Graph copy_with_room(const Graph& graph) {
+  Graph copy;
+  copy.tensors.reserve(graph.tensors.size() + (graph.tensors.size() / 4));
+  copy = graph;
+  return copy;
+}
+
 void remove_dead_nodes(Graph& graph) {
   std::vector<bool> needed(graph.tensors.size());
   for (const TensorId id : graph.outputs) needed[index_of(id)] = true;

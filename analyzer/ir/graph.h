@@ -33,7 +33,7 @@ struct Body {
 
 struct Node {
   std::string op;  // with its domain in front, outside the default domain
-  std::string name;
+  Name name;
   std::string source_op;  // the framework's operator, where the exporter recorded it: "gelu"
   int opset = 0;
   ModuleId module = ModuleId::Root;
@@ -122,6 +122,9 @@ class Wiring {
   std::vector<int> readers_;
   std::vector<bool> outputs_;
 };
+
+// A copy that a pass can add some tensors to without moving all the others.
+Graph copy_with_room(const Graph& graph);
 
 // Drops the nodes that no output needs, and those whose operator a rewrite has cleared.
 void remove_dead_nodes(Graph& graph);

@@ -1,6 +1,6 @@
 #include "analyzer/ir/operators.h"
 
-#include <unordered_set>
+#include <boost/unordered/unordered_flat_set.hpp>
 
 #include "analyzer/ir/text.h"
 
@@ -8,7 +8,7 @@ namespace onnx_mem {
 
 bool is_unary(std::string_view op) {
   // Silu and Rsqrt are not ONNX operators: recovery makes them.
-  static const std::unordered_set<std::string_view> kOps{
+  static const boost::unordered_flat_set<std::string_view> kOps{
       "Abs",         "Acos",       "Acosh",       "Affine",     "Asin",  "Asinh",     "Atan",
       "Atanh",       "BitwiseNot", "Cast",        "CastLike",   "Ceil",  "Celu",      "Clip",
       "Cos",         "Cosh",       "Elu",         "Erf",        "Exp",   "Floor",     "Gelu",
@@ -20,7 +20,7 @@ bool is_unary(std::string_view op) {
 }
 
 bool is_broadcasting(std::string_view op) {
-  static const std::unordered_set<std::string_view> kOps{
+  static const boost::unordered_flat_set<std::string_view> kOps{
       "Add",        "And",         "BitShift", "BitwiseAnd", "BitwiseOr",
       "BitwiseXor", "Div",         "Equal",    "Greater",    "GreaterOrEqual",
       "Less",       "LessOrEqual", "Max",      "Mean",       "Min",
@@ -48,5 +48,7 @@ bool is_matrix_product(std::string_view op) { return contains(op, "MatMul") || c
 bool is_recurrent(std::string_view op) { return one_of(op, {"LSTM", "GRU", "RNN"}); }
 
 bool is_random(std::string_view op) { return op.starts_with("Random") || op == "Bernoulli" || op == "Multinomial"; }
+
+bool is_control_flow(std::string_view op) { return one_of(op, {"If", "Loop", "Scan", "SequenceMap"}); }
 
 }  // namespace onnx_mem

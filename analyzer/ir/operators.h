@@ -15,5 +15,6 @@ bool is_convolution(std::string_view op);
 bool is_matrix_product(std::string_view op);
 bool is_recurrent(std::string_view op);
 bool is_random(std::string_view op);
+bool is_control_flow(std::string_view op);
 
 }  // namespace onnx_mem

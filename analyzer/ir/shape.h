@@ -1,5 +1,8 @@
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -9,8 +12,23 @@
 
 namespace onnx_mem {
 
+// Most shapes and lists of operands are this short. They lie inside their owner, so a graph is copied without
+// allocating.
+template <typename T>
+using ShortList = absl::InlinedVector<T, 4>;
+
+template <typename T>
+void erase_all(ShortList<T>& list, std::type_identity_t<T> value) {
+  list.erase(std::remove(list.begin(), list.end(), value), list.end());
+}
+
+template <typename T, typename Predicate>
+void erase_where(ShortList<T>& list, Predicate predicate) {
+  list.erase(std::remove_if(list.begin(), list.end(), predicate), list.end());
+}
+
 using Bytes = std::int64_t;
-using Ints = std::vector<std::int64_t>;
+using Ints = ShortList<std::int64_t>;
 using Shape = Ints;
 
 constexpr Bytes kKiB = 1024;

@@ -29,7 +29,7 @@ std::string_view name_of(Role role) {
   return std::array{"weights", "activations", "gradients", "optimizer"}[static_cast<std::size_t>(role)];
 }
 
-Tensor byte_block(std::string name, Bytes bytes, Role role) {
+Tensor byte_block(Name name, Bytes bytes, Role role) {
   Tensor tensor;
   tensor.name = std::move(name);
   tensor.role = role;
@@ -38,7 +38,7 @@ Tensor byte_block(std::string name, Bytes bytes, Role role) {
   return tensor;
 }
 
-Tensor integer_constant(std::string name, const Ints& values) {
+Tensor integer_constant(Name name, const Ints& values) {
   Tensor tensor;
   tensor.name = std::move(name);
   tensor.origin = Origin::ConstantNode;

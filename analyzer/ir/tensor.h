@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "analyzer/ir/dtype.h"
+#include "analyzer/ir/name.h"
 #include "analyzer/ir/shape.h"
 
 namespace onnx_mem {
 
 enum class TensorId : std::uint32_t { None = UINT32_MAX };
-using TensorIds = std::vector<TensorId>;
+using TensorIds = ShortList<TensorId>;
 constexpr std::size_t index_of(TensorId id) { return static_cast<std::size_t>(id); }
 
 // The elements of a small tensor. long double holds every int64 and every double exactly.
@@ -46,7 +47,7 @@ struct TensorType {
 };
 
 struct Tensor : TensorType {
-  std::string name;
+  Name name;
   Origin origin = Origin::Computed;
   Role role = Role::Activation;
   bool listed = false;  // an input or a node output of the file's main graph
@@ -59,7 +60,7 @@ struct Tensor : TensorType {
 
 std::string_view name_of(Kind kind);
 std::string_view name_of(Role role);
-Tensor byte_block(std::string name, Bytes bytes, Role role);  // memory that has a size but no shape
-Tensor integer_constant(std::string name, const Ints& values);
+Tensor byte_block(Name name, Bytes bytes, Role role);  // memory that has a size but no shape
+Tensor integer_constant(Name name, const Ints& values);
 
 }  // namespace onnx_mem

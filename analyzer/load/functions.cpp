@@ -15,6 +15,7 @@ Functions::Functions(const onnx::ModelProto& model) {
 }
 
 const onnx::FunctionProto* Functions::called_by(const onnx::NodeProto& node) const {
+  if (by_name_.empty()) return nullptr;
   const auto found = by_name_.find({node.domain(), node.op_type(), node.overload()});
   return found != by_name_.end() ? found->second : nullptr;
 }

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 #include <google/protobuf/arena.h>
+#include <boost/unordered/unordered_flat_map.hpp>
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/limits.h"
@@ -31,7 +31,7 @@ struct Scope {
   ModuleId module = ModuleId::Root;
   int depth = 0;
   bool main = false;
-  std::unordered_map<std::string_view, TensorId> names;
+  boost::unordered_flat_map<std::string_view, TensorId> names;
   std::map<std::string_view, const onnx::AttributeProto*> arguments;
 };
 
@@ -74,7 +74,13 @@ class Converter {
 
   Graph convert() {
     Scope scope{.opsets = &model_->opset_import(), .main = true};
-    static_cast<Body&>(graph_) = convert_graph(model_->graph(), scope);
+    // Most nodes have one output.
+    const onnx::GraphProto& main = model_->graph();
+    const std::size_t expected =
+        static_cast<std::size_t>(main.node_size()) + main.initializer_size() + main.input_size();
+    graph_.tensors.reserve(expected);
+    scope.names.reserve(expected);
+    static_cast<Body&>(graph_) = convert_graph(main, scope);
     if (graph_.outputs.empty()) throw Error("the graph has no outputs", "export the model again");
     identify_exporter();
     if (facts_.exporter == Exporter::Dynamo) place_rebuilt_nodes();
@@ -132,6 +138,7 @@ class Converter {
         facts_.declared[id] = read_type(input.type());
       }
     }
+    body.nodes.reserve(static_cast<std::size_t>(proto.node_size()));
     convert_nodes(proto.node(), scope, body.nodes);
     sort_nodes(body.nodes);
     for (const auto& output : proto.output()) {
@@ -245,8 +252,10 @@ class Converter {
 
   void inline_call(const Node& call, const onnx::NodeProto& proto, const onnx::FunctionProto& function,
                    const Scope& caller, std::vector<Node>& nodes) {
-    Scope scope{
-        .opsets = &function.opset_import(), .prefix = call.name + "/", .module = call.module, .depth = caller.depth};
+    Scope scope{.opsets = &function.opset_import(),
+                .prefix = call.name.text() + "/",
+                .module = call.module,
+                .depth = caller.depth};
     for (const auto& fallback : function.attribute_proto()) scope.arguments[fallback.name()] = &fallback;
     for (const auto& written : proto.attribute()) {
       if (const auto* attribute = resolve(written, caller)) scope.arguments[written.name()] = attribute;
@@ -288,7 +297,7 @@ class Converter {
       if (took_norm) node.attributes.set("folded_norm_module", static_cast<std::int64_t>(node.module));
       if ((took_norm || rebuilt(node)) && node.input(1) != TensorId::None &&
           graph_[node.inputs[1]].origin == Origin::Initializer) {
-        node.module = modules_.from_weight_name(graph_[node.inputs[1]].name);
+        node.module = modules_.from_weight_name(graph_[node.inputs[1]].name.text());
       }
     }
     for (auto run = nodes.begin(); (run = std::find_if(run, nodes.end(), rebuilt)) != nodes.end();) {

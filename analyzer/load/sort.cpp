@@ -1,10 +1,10 @@
 #include "analyzer/load/sort.h"
 
 #include <fmt/format.h>
+#include <boost/unordered/unordered_flat_map.hpp>
 
 #include <boost/graph/adjacency_list.hpp>
 #include <boost/graph/depth_first_search.hpp>
-#include <unordered_map>
 
 #include "analyzer/ir/error.h"
 
@@ -34,7 +34,7 @@ class Scheduler : public boost::default_dfs_visitor {
 }  // namespace
 
 void sort_nodes(std::vector<Node>& nodes) {
-  std::unordered_map<TensorId, std::size_t> producers;
+  boost::unordered_flat_map<TensorId, std::size_t> producers;
   producers.reserve(nodes.size());
   for (std::size_t step = 0; step < nodes.size(); ++step) {
     nodes[step].for_each_output([&](TensorId id) { producers[id] = step; });

@@ -58,12 +58,12 @@ class Placer {
  public:
   Placer(std::span<const Buffer> buffers, const std::vector<Event>& events)
       : buffers_(buffers), overlaps_(buffers.size()) {
-    std::set<int> live;
+    std::vector<int> live;  // sorted
     std::size_t pairs = 0;
     for (const Event event : events) {
       if (buffers[event.buffer].bytes == 0) continue;
       if (!event.allocates) {
-        live.erase(event.buffer);
+        live.erase(std::ranges::lower_bound(live, event.buffer));
         continue;
       }
       pairs += live.size();
@@ -72,8 +72,8 @@ class Placer {
         return;
       }
       for (const int other : live) overlaps_[other].push_back(event.buffer);
-      overlaps_[event.buffer].assign(live.begin(), live.end());
-      live.insert(event.buffer);
+      overlaps_[event.buffer] = live;
+      live.insert(std::ranges::lower_bound(live, event.buffer), event.buffer);
       members_.push_back(event.buffer);
     }
   }

@@ -15,6 +15,15 @@ int step_count(std::span<const Buffer> buffers) {
   return steps;
 }
 
+// Once this has passed, no sum over the buffers can overflow.
+void check_total(std::span<const Buffer> buffers) {
+  Bytes room = limits::kTotalBytes;
+  for (const Buffer& buffer : buffers) {
+    room -= buffer.bytes;
+    if (room < 0) throw Error("the tensors are over the limit of 1 EiB in all", "check the input size");
+  }
+}
+
 }  // namespace
 
 Buffers find_buffers(const Graph& graph) {
@@ -48,16 +57,13 @@ Buffers find_buffers(const Graph& graph) {
 Timeline timeline_of(std::span<const Buffer> buffers) {
   Timeline timeline;
   timeline.by_role.resize(static_cast<std::size_t>(step_count(buffers)) + 1);
-  Bytes everything = 0;
+  check_total(buffers);
   for (const Buffer& buffer : buffers) {
-    // Checked once here, so that no later sum over buffers can overflow.
-    everything = checked_add(everything, buffer.bytes);
-    if (everything > limits::kTotalBytes)
-      throw Error("the tensors are over the limit of 1 EiB in all", "check the input size");
     timeline.by_role[buffer.begin][static_cast<std::size_t>(buffer.role)] += buffer.bytes;
     timeline.by_role[buffer.end][static_cast<std::size_t>(buffer.role)] -= buffer.bytes;
   }
   timeline.by_role.pop_back();
+  timeline.total.reserve(timeline.by_role.size());
   BytesByRole live{};
   for (BytesByRole& step : timeline.by_role) {
     std::ranges::transform(live, step, live.begin(), std::plus());
@@ -69,7 +75,18 @@ Timeline timeline_of(std::span<const Buffer> buffers) {
   return timeline;
 }
 
-Bytes peak_of(const Graph& graph) { return timeline_of(find_buffers(graph)).peak(); }
+Bytes peak_of(std::span<const Buffer> buffers) {
+  check_total(buffers);
+  std::vector<Bytes> live(static_cast<std::size_t>(step_count(buffers)) + 1);
+  for (const Buffer& buffer : buffers) {
+    live[buffer.begin] += buffer.bytes;
+    live[buffer.end] -= buffer.bytes;
+  }
+  std::partial_sum(live.begin(), live.end(), live.begin());
+  return std::ranges::max(live);
+}
+
+Bytes peak_of(const Graph& graph) { return peak_of(find_buffers(graph)); }
 
 std::vector<Event> events_of(std::span<const Buffer> buffers) {
   // A counting sort by time: the frees at a step's start come before its allocations.

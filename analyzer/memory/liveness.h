@@ -44,6 +44,7 @@ struct Timeline {
 };
 
 Timeline timeline_of(std::span<const Buffer> buffers);
+Bytes peak_of(std::span<const Buffer> buffers);
 Bytes peak_of(const Graph& graph);
 
 // Allocations and frees in the order that they happen, for the buffers that are not resident.

@@ -1,6 +1,7 @@
 #include "analyzer/shapes/evaluator.h"
 
 #include <algorithm>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <unordered_set>
 
 #include "analyzer/ir/limits.h"
@@ -42,7 +43,7 @@ void Evaluator::evaluate(Node& node) {
   try {
     apply_rule(op(node));
   } catch (const UnknownValue& error) {
-    const std::string name = op(node).wants(0) ? (*graph_)[node.outputs[0]].name : node.name;
+    const Name name = op(node).wants(0) ? (*graph_)[node.outputs[0]].name : node.name;
     throw Error(located(error), fmt::format("{}supply the result's size with --shape {}:SHAPE",
                                             remedy_for_unknown(error.tensor()), name));
   } catch (const SizeError& error) {
@@ -61,20 +62,18 @@ void Evaluator::apply_rule(const Op& op) {
     (*graph_)[id].role = constant ? Role::Weight : Role::Activation;
   });
   if (apply_given_shapes(op)) return;
-  if (one_of(node.op, {"If", "Loop", "Scan", "SequenceMap"})) {
+  if (is_control_flow(node.op)) {
     size_control_flow(op, *this);
-  } else {
-    if (const Rule rule = rule_for(node.op)) {
-      rule(op);
-    } else if (!infer_with_onnx(op)) {
-      apply_stored_shapes(op);
-    }
-    fold_values(op);
+  } else if (const Rule rule = rule_for(node.op)) {
+    rule(op);
+  } else if (!infer_with_onnx(op)) {
+    apply_stored_shapes(op);
   }
   node.for_each_output([&](TensorId id) {
     if ((*graph_)[id].dtype == DType::Undefined)
       throw Error(fmt::format("it cannot have the output `{}`", (*graph_)[id].name), "export the model again");
   });
+  if (!is_control_flow(node.op)) fold_values(op);
 }
 
 bool Evaluator::apply_given_shapes(const Op& op) const {
@@ -84,9 +83,9 @@ bool Evaluator::apply_given_shapes(const Op& op) const {
   for (std::size_t slot = 0; slot < op.node().outputs.size(); ++slot) {
     if (!op.wants(slot)) continue;
     const TensorId id = op.node().outputs[slot];
-    const auto given = std::ranges::find(request_->output_shapes, (*graph_)[id].name, &NamedShape::name);
+    const auto given = std::ranges::find(request_->output_shapes, (*graph_)[id].name.text(), &NamedShape::name);
     if (given == request_->output_shapes.end()) {
-      missing.push_back((*graph_)[id].name);
+      missing.push_back((*graph_)[id].name.text());
       continue;
     }
     any = true;
@@ -150,7 +149,7 @@ Bytes Evaluator::evaluate(Body& body) {
     throw Error(fmt::format("stepping through loops is over the limit of {} nodes", limits::kLoopWork),
                 "limit the trips with --bound Loop=N");
   }
-  std::unordered_map<TensorId, const Node*> last_reader;
+  boost::unordered_flat_map<TensorId, const Node*> last_reader;
   for (Node& node : body.nodes) {
     evaluate(node);
     node.for_each_output([&](TensorId id) { last_reader[id] = &node; });
@@ -159,7 +158,7 @@ Bytes Evaluator::evaluate(Body& body) {
     });
   }
   for (const TensorId id : body.outputs) last_reader.erase(id);
-  std::unordered_map<const Node*, Bytes> freed;
+  boost::unordered_flat_map<const Node*, Bytes> freed;
   for (const auto& [id, reader] : last_reader) freed[reader] = checked_add(freed[reader], (*graph_)[id].bytes());
   Bytes live = 0;
   Bytes peak = 0;

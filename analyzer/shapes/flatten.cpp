@@ -11,10 +11,21 @@ class Flattener {
   explicit Flattener(Graph& graph) : graph_(&graph) {}
 
   void run() {
-    std::vector<Node> nodes = std::exchange(graph_->nodes, {});
-    graph_->nodes.reserve(nodes.size());
-    append(nodes);
-    rename(graph_->outputs);
+    const auto is_replaced = [](const Node& node) { return node.op == "Alias" || node.live_body >= 0; };
+    if (std::ranges::any_of(graph_->nodes, is_replaced)) {
+      std::vector<Node> nodes = std::exchange(graph_->nodes, {});
+      append(nodes);
+      rename(graph_->outputs);
+    }
+    int position = 0;
+    for (Node& node : graph_->nodes) {
+      if (!node.bodies.empty())
+        node.outputs.push_back(
+            graph_->add(byte_block(node.name.suffixed(" (body)"), node.body_peak, Role::Activation)));
+      if (node.op.starts_with("ai.onnx.ml.")) hold_attributes(node);
+      node.bodies.clear();
+      node.position = std::exchange(position, position + 2);
+    }
   }
 
  private:
@@ -42,11 +53,6 @@ class Flattener {
       } else {
         rename(node.inputs);
         rename(node.held);
-        if (!node.bodies.empty())
-          node.outputs.push_back(graph_->add(byte_block(node.name + " (body)", node.body_peak, Role::Activation)));
-        if (node.op.starts_with("ai.onnx.ml.")) hold_attributes(node);
-        node.bodies.clear();
-        node.position = 2 * static_cast<int>(graph_->nodes.size());
         graph_->nodes.push_back(std::move(node));
       }
     }
@@ -60,7 +66,7 @@ class Flattener {
       if (const auto* list = std::get_if<Floats>(&value)) bytes += size_of(DType::Float32, Shape{std::ssize(*list)});
       if (const auto* tensor = std::get_if<TensorType>(&value)) bytes += tensor->bytes();
     }
-    node.held.push_back(graph_->add(byte_block(node.name + " (attributes)", bytes, Role::Weight)));
+    node.held.push_back(graph_->add(byte_block(node.name.suffixed(" (attributes)"), bytes, Role::Weight)));
   }
 
   Graph* graph_;

@@ -34,7 +34,7 @@ class Binder {
   Binder(const Graph& model, const SizeRequest& request) : model_(&model), request_(&request) {
     for (const TensorId id : model.inputs) {
       const Declared& declared = model.file->declared.at(id);
-      names_.push_back(model[id].name);
+      names_.push_back(model[id].name.text());
       dims_.push_back(declared.dims.value_or(Dims()));
       TensorType type{.kind = declared.kind, .dtype = declared.dtype, .optional = declared.optional};
       for (const DeclaredDim& dim : dims_.back()) type.shape.push_back(dim.extent.value_or(kUnbound));

@@ -141,7 +141,7 @@ class Context : public onnx::InferenceContext {
       if (type.elem_type() == 0 || !type.has_shape() ||
           !std::ranges::all_of(dims, [](const auto& dim) { return dim.has_dim_value(); })) {
         if (missing_) static_cast<void>(op_->values(*missing_));  // throws, naming the tensor
-        const std::string& name = op_->graph()[op_->node().outputs[slot]].name;
+        const Name& name = op_->graph()[op_->node().outputs[slot]].name;
         throw Error(fmt::format("no rule gives the shape of `{}`", name),
                     fmt::format("supply it with --shape {}:SHAPE", name));
       }

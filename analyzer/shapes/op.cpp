@@ -63,7 +63,8 @@ void Op::set(std::size_t slot, TensorType type) const {
 
 std::optional<std::int64_t> Op::user_bound() const {
   if (request_->bounds.empty()) return std::nullopt;
-  for (const std::string& key : {node_->name, wants(0) ? (*graph_)[node_->outputs[0]].name : node_->name, node_->op}) {
+  const Name& result = wants(0) ? (*graph_)[node_->outputs[0]].name : node_->name;
+  for (const std::string& key : {node_->name.text(), result.text(), node_->op}) {
     if (const auto found = request_->bounds.find(key); found != request_->bounds.end()) return found->second;
   }
   return std::nullopt;

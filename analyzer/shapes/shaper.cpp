@@ -29,14 +29,14 @@ void check_names(const Graph& model, const SizeRequest& request) {
   if (request.bounds.empty() && request.output_shapes.empty()) return;
   std::set<std::string> tensors;
   for (const Tensor& tensor : model.tensors) {
-    if (tensor.origin == Origin::Computed) tensors.insert(tensor.name);
+    if (tensor.origin == Origin::Computed) tensors.insert(tensor.name.text());
   }
   std::set<std::string> names = tensors;
   for (std::vector<const Body*> pending{&model}; !pending.empty();) {
     const Body* body = pending.back();
     pending.pop_back();
     for (const Node& node : body->nodes) {
-      names.insert({node.name, node.op});
+      names.insert({node.name.text(), node.op});
       for (const Body& inner : node.bodies) pending.push_back(&inner);
     }
   }
@@ -61,7 +61,7 @@ void note_changed_batch(Graph& graph, const BoundInputs& inputs) {
 }  // namespace
 
 Graph Shaper::with_inputs(const BoundInputs& inputs) const {
-  Graph graph = *model_;
+  Graph graph = copy_with_room(*model_);
   for (std::size_t input = 0; input < graph.inputs.size(); ++input)
     static_cast<TensorType&>(graph[graph.inputs[input]]) = inputs.types[input];
   for (const TensorType& type : inputs.types) static_cast<void>(type.bytes());  // a declared size may overflow

@@ -4,51 +4,16 @@
 
 #include "analyzer/ir/text.h"
 #include "analyzer/memory/cost.h"
+#include "app/analysis/batch_search.h"
 #include "app/analysis/breakdown.h"
 #include "app/analysis/estimator.h"
+#include "app/analysis/remat_choice.h"
 #include "app/analysis/result.h"
 
 namespace onnx_mem {
 namespace {
 
 constexpr std::int64_t kPackingWork = 300'000;
-constexpr int kBudgetTries = 12;
-
-// Budgets are on eager PyTorch's live tensors. A device, or another runtime, is met by tightening one until it holds.
-void plan_to_fit(Session& session, const Scenario& scenario, Planner& planner, RematResult& remat) {
-  const Device& device = scenario.devices.front();
-  MeasuredPlan chosen = planner.cheapest(
-      scenario.runtime == Runtime::PyTorch ? scenario.settings.budget.value_or(device.capacity) : INT64_MAX);
-  for (int tries = 0;; ++tries) {
-    Estimator estimator(session, scenario, chosen.plan);
-    const Requirement need = estimator.requirement(session.batch(), device);
-    const double room = scenario.settings.budget
-                            ? ratio(*scenario.settings.budget, timeline_of(estimator.workload().buffers).peak())
-                            : ratio(device.capacity - need.context, need.high - need.context);
-    remat.budget_met = room >= 1;
-    if (remat.budget_met || tries == kBudgetTries) break;
-    MeasuredPlan tighter =
-        tries + 1 == kBudgetTries ? planner.lowest() : planner.cheapest(scaled(chosen.peak, std::min(room, 0.995)));
-    if (tighter.peak >= chosen.peak) break;
-    chosen = std::move(tighter);
-  }
-  remat.plan = std::move(chosen.plan);
-}
-
-RematResult plan_remat(Session& session, const Scenario& scenario, Detail detail) {
-  const Remat choice = scenario.settings.remat;
-  RematResult remat{.budget = scenario.settings.budget};
-  const bool draws_curve = detail == Detail::Everything && scenario.runtime == Runtime::PyTorch;
-  if (!scenario.trains() || (choice == Remat::None && !draws_curve)) return remat;
-  const Graph forward = eager_forward(session, session.batch(), scenario);
-  if (choice == Remat::Blocks) remat.plan = blocks_plan(forward);
-  if (choice == Remat::Blocks && !draws_curve) return remat;
-  Planner planner(forward, scenario.step_options());
-  remat.curve = planner.curve();
-  if (choice == Remat::Min) remat.plan = planner.lowest().plan;
-  if (choice == Remat::Auto) plan_to_fit(session, scenario, planner, remat);
-  return remat;
-}
 
 std::string missing_precision(const Scenario& scenario, const Device& device, const std::string& native) {
   std::string needed =
@@ -59,8 +24,10 @@ std::string missing_precision(const Scenario& scenario, const Device& device, co
 }
 
 void judge(Session& session, Estimator& estimator, Detail detail, Result& result) {
+  std::optional<BatchSearch> search;
+  if (detail != Detail::Verdicts && estimator.batch_can_change()) search.emplace(estimator);
   for (const Device& device : result.scenario.devices) {
-    DeviceResult& fit = result.devices.emplace_back(device, estimator.requirement(session.batch(), device));
+    DeviceResult& fit = result.devices.emplace_back(device, estimator.requirement(device));
     fit.verdict = fit.need.verdict(device.capacity);
     fit.lacks = missing_precision(result.scenario, device, session.native_precision());
     if (!fit.lacks.empty())
@@ -70,11 +37,11 @@ void judge(Session& session, Estimator& estimator, Detail detail, Result& result
       result.assumptions.push_back(
           fmt::format("{} also holds the operating system, which is not counted; add it with --context", device.id));
     }
-    if (detail == Detail::Verdicts || !estimator.batch_can_change()) continue;
-    const std::int64_t safe = estimator.largest_batch(device, &Requirement::high);
+    if (!search) continue;
+    const std::int64_t safe = search->largest(device, &Requirement::high);
     fit.safe_batch = safe;
     if (detail != Detail::SafeBatches || safe == 0)
-      fit.max_batch = std::max(estimator.largest_batch(device, &Requirement::central), safe);
+      fit.max_batch = std::max(search->largest(device, &Requirement::central), safe);
   }
 }
 
@@ -103,9 +70,9 @@ void weigh_alternatives(Session& session, const Graph& graph, Result& result) {
     Scenario other = result.scenario;
     apply_option(other.settings, option, value);
     Estimator estimator(session, other, result.remat.plan);
-    Alternative alternative{fmt::format("--{} {}", option, value), timeline_of(estimator.workload().buffers).peak()};
+    Alternative alternative{fmt::format("--{} {}", option, value), estimator.demand().live()};
     for (const DeviceResult& fit : result.devices) {
-      const Verdict verdict = estimator.requirement(session.batch(), fit.device).verdict(fit.device.capacity);
+      const Verdict verdict = estimator.requirement(fit.device).verdict(fit.device.capacity);
       if (verdict != fit.verdict) alternative.verdicts.emplace_back(fit.device.id, verdict);
     }
     if (!alternative.verdicts.empty()) result.alternatives.push_back(std::move(alternative));
@@ -118,7 +85,7 @@ void describe_model(Session& session, Result& result) {
   Bytes input_bytes = 0;
   std::int64_t input_elements = 0;
   for (const TensorId id : shaped.inputs) {
-    result.inputs.push_back({shaped[id].name, shaped[id].shape});
+    result.inputs.push_back({shaped[id].name.text(), shaped[id].shape});
     input_bytes = checked_add(input_bytes, shaped[id].bytes());
     input_elements = checked_add(input_elements, shaped[id].count());
   }
@@ -151,15 +118,15 @@ void describe_model(Session& session, Result& result) {
 Result analyze(Session& session, const Scenario& scenario, Detail detail) {
   Result result{.model = session.name(), .scenario = scenario};
   describe_model(session, result);
-  result.remat = plan_remat(session, scenario, detail);
+  result.remat = choose_remat(session, scenario, detail);
   Estimator estimator(session, scenario, result.remat.plan);
   const Graph& graph = estimator.graph();
-  const Workload& workload = estimator.workload();
+  const Workload& workload = estimator.demand().workload();
   result.assumptions.insert(result.assumptions.begin(), graph.assumptions.begin(), graph.assumptions.end());
   break_down(graph, workload.buffers, detail, result);
 
   if (scenario.runtime == Runtime::Graph) result.arena = pack(workload.buffers, kPackingWork);
-  if (scenario.runtime == Runtime::OnnxRuntime) result.runtime_arena = onnxruntime_arena(workload);
+  if (scenario.runtime == Runtime::OnnxRuntime) result.runtime_arena = estimator.demand().onnxruntime_arena();
   if (scenario.runtime == Runtime::Xla) {
     Bytes padding = 0;
     for (const Buffer& buffer : workload.buffers)

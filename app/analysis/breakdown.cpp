@@ -1,9 +1,12 @@
 #include "app/analysis/breakdown.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
 
 #include "analyzer/ir/text.h"
+#include "app/analysis/remat_choice.h"
 
 namespace onnx_mem {
 namespace {
@@ -30,7 +33,7 @@ std::string group_of(const std::string& path) {
 
 TensorRow row_of(const Graph& graph, const Wiring& wiring, const Buffer& buffer) {
   const Tensor& tensor = graph[buffer.owner];
-  TensorRow row{.name = tensor.name,
+  TensorRow row{.name = tensor.name.text(),
                 .type = tensor,
                 .bytes = buffer.bytes,
                 .role = buffer.role,
@@ -56,7 +59,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
   result.timeline = timeline_of(buffers);
   const int peak = result.timeline.peak_step;
   if (peak < std::ssize(graph.nodes)) {
-    result.peak_node = graph.nodes[peak].name;
+    result.peak_node = graph.nodes[peak].name.text();
     result.peak_phase = graph.nodes[peak].phase;
   }
   const Wiring wiring(graph);
@@ -78,13 +81,14 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
   for (const Buffer* buffer : std::span(alive).first(std::min(alive.size(), kListedTensors)))
     result.peak_tensors.push_back(row_of(graph, wiring, *buffer));
   for (const Node& node : std::span(graph.nodes).first(detail == Detail::Everything ? graph.nodes.size() : 0)) {
-    result.step_names.push_back(
-        node.phase == Phase::Forward ? node.name : node.name + " (" + std::string(name_of(node.phase)) + ")");
+    result.step_names.push_back(node.phase == Phase::Forward ? node.name.text()
+                                                             : fmt::format("{} ({})", node.name, name_of(node.phase)));
   }
 }
 
 std::vector<TensorRow> list_tensors(Session& session, const Scenario& scenario) {
-  const Graph graph = final_graph(session, session.batch(), scenario, {});
+  const Graph graph =
+      final_graph(session, session.batch(), scenario, choose_remat(session, scenario, Detail::Verdicts).plan);
   const Wiring wiring(graph);
   std::map<TensorId, Buffer> buffers;
   for (const Buffer& buffer : find_buffers(graph)) buffers[buffer.owner] = buffer;
@@ -95,11 +99,12 @@ std::vector<TensorRow> list_tensors(Session& session, const Scenario& scenario) 
     const auto buffer = buffers.find(graph.storage_of(id));
     const bool owns = buffer != buffers.end() && buffer->first == id;
     if (!tensor.listed && !owns) continue;
-    TensorRow row = owns ? row_of(graph, wiring, buffer->second)
-                         : TensorRow{.name = tensor.name, .type = tensor, .bytes = tensor.bytes(), .role = tensor.role};
+    TensorRow row =
+        owns ? row_of(graph, wiring, buffer->second)
+             : TensorRow{.name = tensor.name.text(), .type = tensor, .bytes = tensor.bytes(), .role = tensor.role};
     if (buffer != buffers.end() && !owns) {
       row.live = {buffer->second.begin, buffer->second.end};
-      row.view_of = graph[buffer->first].name;
+      row.view_of = graph[buffer->first].name.text();
     }
     rows.push_back(std::move(row));
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <list>
 
 #include "app/analysis/scenario.h"
 #include "app/analysis/trace.h"
@@ -12,37 +12,32 @@ class Estimator {
  public:
   Estimator(Session& session, const Scenario& scenario, Plan plan);
 
-  [[nodiscard]] const Graph& graph() const { return graph_; }  // at the requested batch
-  [[nodiscard]] const Workload& workload() const { return workload_; }
-  Requirement requirement(std::int64_t batch, const Device& device);
+  // These three are at the requested batch.
+  [[nodiscard]] const Graph& graph() const { return graph_; }
+  Demand& demand() { return demand_; }
+  Requirement requirement(const Device& device) { return demand_.on(device, environment_); }
+
   [[nodiscard]] const Environment& environment() const { return environment_; }
+
   bool batch_can_change();
-  // The largest batch at which one end of the range is within the capacity; 0 if there is none.
-  std::int64_t largest_batch(const Device& device, Bytes Requirement::* end);
+  Demand& demand_at(std::int64_t batch);  // valid until the next call
 
  private:
-  // The traces of one plan.
-  struct Line {
-    Plan plan;
-    std::optional<Trace> requested;
-    std::optional<Trace> near;
-
-    bool straight = false;
-  };
-  [[nodiscard]] Trace trace(const Line& line, std::int64_t batch) const;
-  void anchor(Line& line) const;
-  Workload along(Line& line, std::int64_t batch) const;
-  Workload workload_at(std::int64_t batch);
+  [[nodiscard]] Trace trace(std::int64_t batch, const Plan& plan) const;
+  [[nodiscard]] Workload requested_workload() const;
+  void anchor();
+  void calibrate(Bytes measured);
 
   Session* session_;
   const Scenario* scenario_;
+  Plan plan_;
   Graph graph_;
-  Line line_;
-  std::optional<Line> rematerialized_;  // what XLA's compiler can fall back on
-  Workload workload_;
+  Demand demand_;
   Environment environment_;
+  std::optional<Trace> anchor_;  // what other batches are solved from, if it is `straight_`
+  bool straight_ = false;
   std::optional<bool> batch_can_change_;
-  std::map<std::pair<std::int64_t, std::string>, Requirement> known_;
+  std::list<std::pair<std::int64_t, Demand>> recent_;
 };
 
 }  // namespace onnx_mem

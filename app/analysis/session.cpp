@@ -34,11 +34,12 @@ Session::Session(std::string name, Graph model, SizeRequest size) : name_(std::m
 
 void Session::resize(SizeRequest size) {
   inputs_ = bind_inputs(members_.front().model, size);
+  native_precision_ = commonest_precision();
   size_ = std::move(size);
   cache_.clear();
 }
 
-std::string Session::native_precision() const {
+std::string Session::commonest_precision() const {
   std::map<DType, double> weights;
   for (const Member& member : members_) {
     for (const Tensor& tensor : member.model.tensors) {

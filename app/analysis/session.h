@@ -22,7 +22,7 @@ class Session {
   void resize(SizeRequest size);
 
   // The type of most of the weights: fp32, fp16, bf16, or else "native".
-  [[nodiscard]] std::string native_precision() const;
+  [[nodiscard]] const std::string& native_precision() const { return native_precision_; }
 
   const Graph& shaped(std::int64_t batch);
   const Graph& recovered(std::int64_t batch, const RecoverOptions& options);
@@ -37,12 +37,14 @@ class Session {
     std::optional<Graph> merged;
     std::map<std::tuple<AttentionKind, BatchNormChoice, ActivationChoice, Strings>, Graph> recovered;
   };
+  [[nodiscard]] std::string commonest_precision() const;
   Sized& sized(std::int64_t batch);
 
   std::string name_;
   std::list<Member> members_;
   SizeRequest size_;
   BoundInputs inputs_;
+  std::string native_precision_;
   std::list<std::pair<std::int64_t, Sized>> cache_;
 };
 

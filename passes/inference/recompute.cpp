@@ -22,7 +22,7 @@ Graph recomputed(Graph graph, const Wiring& wiring, TensorId id, int step) {
   Node again = graph.nodes[wiring.producer(id)];
   again.phase = Phase::Recompute;
   Tensor copy = graph[id];
-  copy.name += " (recomputed)";
+  copy.name = copy.name.suffixed(" (recomputed)");
   again.outputs = {graph.add(std::move(copy))};
   const auto readers = wiring.readers(id);
   const auto later = std::ranges::upper_bound(readers, step);
@@ -80,7 +80,7 @@ Graph recompute_cheap_tensors(Graph graph, Bytes budget, bool reuse) {
   }
   Strings names;
   for (const Node& node : best.nodes) {
-    if (node.phase == Phase::Recompute) names.push_back(node.name);
+    if (node.phase == Phase::Recompute) names.push_back(node.name.text());
   }
   best.assume(names.empty() ? "nothing is recomputed"
                             : fmt::format("run again before their later readers: {}", listing(names)));

@@ -103,7 +103,7 @@ std::vector<bool> find_data(const Graph& graph) {
 void write_out(Graph& graph, const Node& fused) {
   const auto emit = [&](const std::string& op, TensorIds inputs, Shape shape) {
     Tensor tensor = graph[fused.outputs[0]];
-    tensor.name += " (" + lowercase(op) + ")";
+    tensor.name = fmt::format("{} ({})", tensor.name, lowercase(op));
     tensor.shape = std::move(shape);
     const TensorId id = graph.add(std::move(tensor));
     graph.nodes.push_back({.op = op,

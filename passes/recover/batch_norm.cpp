@@ -56,12 +56,12 @@ class Restorer : private Matcher {
   }
 
   [[nodiscard]] bool has_trace(const Node& conv) const {
-    const std::string& weight = graph()[conv.inputs[1]].name;
-    const std::string& bias = graph()[conv.inputs[2]].name;
+    const std::string weight = graph()[conv.inputs[1]].name.text();
+    const std::string bias = graph()[conv.inputs[2]].name.text();
     if (facts_.exporter == Exporter::TorchScript)
       return generated_by_torchscript(weight) && generated_by_torchscript(bias);
     if (facts_.exporter == Exporter::Dynamo) return conv.source_op.empty() || contains(conv.source_op, "batch_norm");
-    return contains_any(lowercase(weight + " " + bias + " " + graph()[result(&conv)].name),
+    return contains_any(lowercase(weight + " " + bias + " " + graph()[result(&conv)].name.text()),
                         {"fused_bn", "batchnorm", "batch_norm", "_bn/", "/bn"});
   }
 
@@ -105,9 +105,9 @@ class Restorer : private Matcher {
     Node& conv = graph().nodes.back();
     const TensorId normalized = conv.outputs[0];
     Tensor raw = graph()[normalized];
-    raw.name += " (before BatchNorm)";
+    raw.name = raw.name.suffixed(" (before BatchNorm)");
     Node norm{.op = "BatchNormalization",
-              .name = conv.name + " (BatchNorm)",
+              .name = conv.name.suffixed(" (BatchNorm)"),
               .module = home,
               .position = conv.position + 1,
               .inputs = {graph().add(std::move(raw))},
@@ -115,7 +115,7 @@ class Restorer : private Matcher {
     const std::string& path = graph().module(conv.module).path;
     for (const std::string_view part : {"weight", "bias", "running_mean", "running_var"}) {
       Tensor tensor = graph()[conv.inputs[2]];
-      tensor.name = fmt::format("{}.BatchNorm.{}", path.empty() ? conv.name : path, part);
+      tensor.name = fmt::format("{}.BatchNorm.{}", path.empty() ? conv.name.text() : path, part);
       tensor.shape = {graph()[normalized].shape[1]};
       tensor.values.reset();
       tensor.requires_grad = !part.starts_with("running");

@@ -80,12 +80,12 @@ void mark_parameters(Graph& graph) {
       // PyTorch never writes a parameter as a Constant node. Paddle writes nothing else.
       tensor.requires_grad = evidence[index] == Evidence::Parameter && graph.file->exporter == Exporter::Other;
     } else if (evidence[index] == Evidence::None) {
-      const bool named = contains(tensor.name, ".") && graph.file->exporter != Exporter::TensorFlow;
-      tensor.requires_grad =
-          (tensor.count() > 1 || named) && !named_as_buffer(tensor.name, Evidence::None) && !feeds_sine(match, id);
+      const bool named = contains(tensor.name.text(), ".") && graph.file->exporter != Exporter::TensorFlow;
+      tensor.requires_grad = (tensor.count() > 1 || named) && !named_as_buffer(tensor.name.text(), Evidence::None) &&
+                             !feeds_sine(match, id);
     } else {
       tensor.requires_grad =
-          evidence[index] == Evidence::Parameter && !named_as_buffer(tensor.name, Evidence::Parameter);
+          evidence[index] == Evidence::Parameter && !named_as_buffer(tensor.name.text(), Evidence::Parameter);
     }
   }
 }

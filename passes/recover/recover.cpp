@@ -85,10 +85,10 @@ void add_dropout(Graph& graph, const Strings& patterns) {
     const TensorId result = Matcher::result(&node);
     if (!follows[step++] || result == TensorId::None || !is_float(graph[result].dtype)) continue;
     Tensor undropped = graph[result];
-    undropped.name += " (before dropout)";
+    undropped.name = undropped.name.suffixed(" (before dropout)");
     const TensorId input = graph.nodes.back().outputs[0] = graph.add(std::move(undropped));
     graph.nodes.push_back({.op = "Dropout",
-                           .name = node.name + " (dropout)",
+                           .name = node.name.suffixed(" (dropout)"),
                            .module = node.module,
                            .position = node.position,
                            .inputs = {input},

@@ -162,7 +162,7 @@ Segment segment_of(const Graph& forward, const Span& span) {
     while (step + direction >= span.first && step + direction <= span.last &&
            one_of(forward.nodes[step].op, {"Cast", "Copy"}))
       step += direction;
-    return forward[forward.nodes[step].outputs.front()].name;
+    return forward[forward.nodes[step].outputs.front()].name.text();
   };
   Segment segment{forward.nodes[span.first].position,
                   forward.nodes[span.last].position,

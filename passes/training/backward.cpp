@@ -57,7 +57,7 @@ class Backward {
 
   TensorId make(TensorId of, DType dtype, Shape shape, Ints strides = {}) {
     Tensor gradient;
-    gradient.name = tensor(of).name + " (gradient)";
+    gradient.name = tensor(of).name.suffixed(" (gradient)");
     gradient.role = Role::Gradient;
     gradient.dtype = dtype;
     gradient.exact = tensor(of).exact;
@@ -84,7 +84,7 @@ class Backward {
     const bool seeding = step_ == std::ssize(graph_->nodes);
     const Node* forward = seeding ? nullptr : &graph_->nodes[step_];
     graph_->nodes.push_back({.op = std::move(op),
-                             .name = seeding ? "loss.backward" : forward->name,
+                             .name = seeding ? Name("loss.backward") : forward->name,
                              .module = seeding ? ModuleId::Root : forward->module,
                              .phase = Phase::Backward,
                              .forward_step = step_,

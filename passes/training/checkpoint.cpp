@@ -28,12 +28,12 @@ Checkpoint::Checkpoint(Graph& graph, const std::vector<int>& last_forward_read, 
     Node node = graph.nodes[step];
     node.phase = Phase::Recompute;
     node.forward_step = step;
-    std::erase_if(node.held, [&](TensorId id) { return !copies_.contains(id); });
+    erase_where(node.held, [&](TensorId id) { return !copies_.contains(id); });
     for (TensorIds* ids : {&node.inputs, &node.held})
       std::ranges::transform(*ids, ids->begin(), [&](TensorId id) { return recomputed(id); });
     for (TensorId& id : node.outputs) {
       Tensor copy = graph[id];
-      copy.name += " (recomputed)";
+      copy.name = copy.name.suffixed(" (recomputed)");
       copy.view_of = recomputed(copy.view_of);
       const bool read_later = last_forward_read[index_of(id)] > stop;
       id = copies_[id] = graph.add(std::move(copy));

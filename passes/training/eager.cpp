@@ -29,7 +29,7 @@ class Eager {
     std::vector<Node> nodes = std::exchange(graph.nodes, {});
     for (step_ = 0; step_ < std::ssize(nodes); ++step_) {
       Node& node = nodes[step_];
-      std::erase(node.outputs, kNone);
+      erase_all(node.outputs, kNone);
       if (node.input(0) != kNone && !node.outputs.empty() && graph[node.outputs[0]].kind == Kind::Tensor) lay_out(node);
       append(std::move(node));
     }
@@ -54,7 +54,7 @@ class Eager {
     static_cast<TensorType&>(result) = {.dtype = tensor(reader.inputs[slot]).dtype,
                                         .exact = tensor(reader.inputs[slot]).exact,
                                         .shape = std::move(shape)};
-    result.name = tensor(reader.inputs[slot]).name + " (copy)";
+    result.name = tensor(reader.inputs[slot]).name.suffixed(" (copy)");
     result.role = tensor(reader.inputs[slot]).role;
     Node node{.op = op,
               .name = reader.name,
@@ -219,7 +219,7 @@ class Eager {
     if (const auto type = by_product(node)) {
       Tensor extra;
       static_cast<TensorType&>(extra) = *type;
-      extra.name = node.name + " (saved)";
+      extra.name = node.name.suffixed(" (saved)");
       node.outputs.push_back(graph_->add(std::move(extra)));
       node.saved.push_back(node.outputs.back());
     }

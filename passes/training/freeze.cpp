@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analyzer/ir/error.h"
+#include "analyzer/ir/operators.h"
 #include "analyzer/ir/text.h"
 #include "passes/modules.h"
 #include "passes/recover/recover.h"
@@ -29,8 +30,7 @@ std::string why_untrainable(const Graph& recovered) {
     if (contains_any(node.op, {"Quantize", "QLinear", "Integer", "NBits", "Bnb4", ".Q"}))
       return fmt::format("it is quantized ({})", node.op);
     if (node.op.starts_with("com.microsoft.")) return fmt::format("it was optimized for inference ({})", node.op);
-    const bool has_body = one_of(node.op, {"If", "Loop", "Scan", "SequenceMap"});
-    if (has_body && std::ranges::any_of(node.outputs, [&](TensorId id) {
+    if (is_control_flow(node.op) && std::ranges::any_of(node.outputs, [&](TensorId id) {
           return id != TensorId::None && is_float(recovered[id].dtype);
         })) {
       return fmt::format("the gradient of {} is not modelled", describe(node));
@@ -50,7 +50,8 @@ Graph freeze(Graph graph, const Strings& frozen, const Strings& trainable) {
   for (std::size_t index = 0; index < graph.tensors.size(); ++index) {
     const auto id = static_cast<TensorId>(index);
     if (!graph[id].requires_grad || wiring.readers(id).empty()) continue;
-    parameters.push_back({id, {graph[id].name, graph.module(graph.nodes[wiring.readers(id).front()].module).path}});
+    parameters.push_back(
+        {id, {graph[id].name.text(), graph.module(graph.nodes[wiring.readers(id).front()].module).path}});
     if (frozen.empty()) graph[id].requires_grad = false;
   }
   for (const bool trains : {false, true}) {

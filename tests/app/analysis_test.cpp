@@ -26,7 +26,7 @@ TEST_P(Sample, ASolvedBatchEqualsADirectAnalysis) {
   Session session = session_at(2);
   Estimator estimator(session, asked, direct(2).remat.plan);
   for (const std::int64_t batch : {1, 5, 33, 200}) {
-    const Requirement solved = estimator.requirement(batch, asked.devices[0]);
+    const Requirement solved = estimator.demand_at(batch).on(asked.devices[0], {});
     const Requirement need = direct(batch).devices[0].need;
     EXPECT_EQ(solved.central, need.central) << "batch " << batch;
     EXPECT_EQ(solved.high, need.high) << "batch " << batch;
@@ -64,7 +64,7 @@ TEST(Estimator, DoesNotDrawALineThroughASizeThatIsQuadraticInTheBatch) {
   const std::string model = "g (float[n,8] x) => (y) { t = Transpose(x)  y = MatMul(x, t) }";
   const Scenario scenario = scenario_of("--device t4");
   Session session = session_of(model, "--batch 2");
-  EXPECT_EQ(Estimator(session, scenario, {}).requirement(5000, scenario.devices[0]).central,
+  EXPECT_EQ(Estimator(session, scenario, {}).demand_at(5000).on(scenario.devices[0], {}).central,
             analyzed(model, "--batch 5000 --device t4").devices[0].need.central);
 }
 

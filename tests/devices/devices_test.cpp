@@ -70,7 +70,7 @@ TEST(Requirement, AddsTheContextAndTheWorkspaceToWhatTheRuntimeHolds) {
   // An arena holds 300 MiB exactly, and so does one PyTorch segment. ONNX Runtime's region is 512.
   for (const auto& [runtime, held] :
        {std::pair{Runtime::Graph, 300}, {Runtime::PyTorch, 300}, {Runtime::OnnxRuntime, 512}}) {
-    const Requirement need = requirement_of({runtime, {buffer(300 * kMiB)}}, device, {.context = 100 * kMiB});
+    const Requirement need = Demand({runtime, {buffer(300 * kMiB)}}).on(device, {.context = 100 * kMiB});
     EXPECT_EQ(need.central, (held + 100 + 8) * kMiB) << name_of(runtime);
     EXPECT_GE(need.low, 400 * kMiB) << name_of(runtime);
     EXPECT_TRUE(need.low <= need.central && need.central <= need.high) << name_of(runtime);

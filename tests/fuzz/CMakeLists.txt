@@ -4,7 +4,7 @@ endif()
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 # Every other target links analyzer, and so is instrumented too.
-target_compile_options(analyzer PUBLIC ${sanitizers} -fsanitize=fuzzer-no-link -O1 -gline-tables-only)
+target_compile_options(analyzer PUBLIC ${sanitizers} -fsanitize=fuzzer-no-link -O1 -UNDEBUG -gline-tables-only)
 target_compile_definitions(analyzer PUBLIC _GLIBCXX_ASSERTIONS)
 target_link_options(analyzer PUBLIC ${sanitizers})
 

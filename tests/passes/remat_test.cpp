@@ -46,8 +46,8 @@ class EveryPlan {
  public:
   EveryPlan(const Graph& forward, int blocks) : forward_(&forward), blocks_(blocks, {.first = INT32_MAX}) {
     for (const Node& node : forward.nodes) {
-      if (!node.name.starts_with("/blocks.")) continue;
-      Segment& block = blocks_[std::stoi(node.name.substr(8))];
+      if (!node.name.text().starts_with("/blocks.")) continue;
+      Segment& block = blocks_[std::stoi(node.name.text().substr(8))];
       block = {.first = std::min(block.first, node.position), .last = node.position};
     }
     extend(0);

@@ -35,7 +35,7 @@ std::string saved_by(const std::string& node) {
       plain_step());
   Strings saved;
   for (const TensorId id : producer_of(graph, "y").saved)
-    saved.push_back(graph[id].listed ? graph[id].name : std::string(name_of(graph[id].dtype)));
+    saved.push_back(graph[id].listed ? graph[id].name.text() : std::string(name_of(graph[id].dtype)));
   return fmt::format("{}", fmt::join(saved, " "));
 }
 

@@ -57,7 +57,7 @@ Result analyzed(const std::string& text, const std::string& flags) {
 const Tensor& tensor_named(const Graph& graph, const std::string& name) {
   // The last, since a retargeted constant is a later copy under the same name.
   const auto found = std::find_if(graph.tensors.rbegin(), graph.tensors.rend(),
-                                  [&](const Tensor& tensor) { return tensor.name == name; });
+                                  [&](const Tensor& tensor) { return tensor.name.text() == name; });
   if (found == graph.tensors.rend()) throw std::invalid_argument("no tensor is called " + name);
   return *found;
 }

@@ -29,7 +29,7 @@ void Retargeter::note_leading_one() {
     const Tensor& operand = (*graph_)[id];
     // A named parameter is never repeated. A constant that the exporter computed may have been.
     const bool folded =
-        operand.origin == Origin::ConstantNode || (operand.stored() && operand.name.starts_with("val_"));
+        operand.origin == Origin::ConstantNode || (operand.stored() && operand.name.text().starts_with("val_"));
     if (folded && batch_.from == 1 && batch_.varies() && operand.rank() > 2 && operand.shape[0] == 1 &&
         operand.count() > std::ranges::max(operand.shape))
       broadcasts_over_batch_ = true;

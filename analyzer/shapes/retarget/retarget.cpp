@@ -30,7 +30,11 @@ void Retargeter::run(const BoundInputs& inputs) {
       step_ = stale;
       continue;
     }
-    evaluator_.evaluate(node());
+    if (computes_as_exported()) {
+      (*graph_)[node().outputs[0]] = (*exported_)[node().outputs[0]];
+    } else {
+      evaluator_.evaluate(node());
+    }
     if (node().has_dead_branch && !exported_->nodes[step_].has_dead_branch) {
       throw SizeError(
           fmt::format("{}: a branch holds the export's size, and subgraphs are not retargeted", describe(node())));
@@ -49,6 +53,22 @@ bool Retargeter::comparable() const {
     if (op().has(slot) && old(slot).size() != op().shape(slot).size()) return false;
   }
   return op().has(0) && op().wants(0);
+}
+
+// Most arithmetic on shapes is about sizes that have not changed, and need not be done again.
+bool Retargeter::computes_as_exported() const {
+  const Node& original = exported_->nodes[step_];
+  if (!op().wants(0) || node().outputs.size() > 1 || !node().bodies.empty() || node().inputs != original.inputs ||
+      &node().attributes.entries() != &original.attributes.entries())
+    return false;
+  const Tensor& result = (*exported_)[node().outputs[0]];
+  return result.values && result.exact && std::ranges::all_of(node().inputs, [&](TensorId id) {
+           if (id == TensorId::None) return true;
+           const Tensor& before = (*exported_)[id];
+           const Tensor& now = (*graph_)[id];
+           return before.values && now.values && now.exact && now.shape == before.shape &&
+                  *now.values == *before.values;
+         });
 }
 
 // An operand as the export had it.

@@ -26,6 +26,7 @@ class Retargeter {
   [[nodiscard]] bool resized(std::size_t slot) const { return op().has(slot) && old(slot) != op().shape(slot); }
 
   [[nodiscard]] bool comparable() const;
+  [[nodiscard]] bool computes_as_exported() const;
   [[nodiscard]] Ints old_operand(std::size_t slot, std::string_view attribute) const;
   void replace(std::size_t slot, const std::string& attribute, const Ints& values);
   void follow(std::size_t slot, std::size_t axis, Change change);

@@ -160,7 +160,7 @@ Shape reduced_shape(const Op& op, Shape shape, const Ints& axes) {
   const std::int64_t reduced = op.attributes().integer("keepdims", 1) != 0 ? 1 : kDropped;
   if (axes.empty() && op.attributes().integer("noop_with_empty_axes") == 0) std::ranges::fill(shape, reduced);
   for (const std::int64_t axis : axes) shape[op.axis(axis, std::ssize(shape))] = reduced;
-  std::erase(shape, kDropped);
+  erase_all(shape, kDropped);
   return shape;
 }
 

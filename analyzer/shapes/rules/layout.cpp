@@ -29,7 +29,7 @@ void squeeze(const Op& op) {
     op.require(op.dim(0, axis) == 1 || !op.exact(), "cannot squeeze axis {} of {}", axis, op.shape(0));
     shape[op.axis(axis, op.in(0).rank())] = -1;
   }
-  std::erase(shape, axes.empty() ? 1 : -1);
+  erase_all(shape, axes.empty() ? 1 : -1);
   op.set(0, op.in(0).dtype, shape);
 }
 
