@@ -47,6 +47,7 @@ struct Node {
   Attributes attributes;
   std::vector<Body> bodies;
   Bytes body_peak = 0;           // what the bodies need beyond the node's own inputs and outputs
+  bool unchecked = false;        // its results were stated, and no rule has seen that it is what its operator says
   bool has_dead_branch = false;  // of an If whose condition is unknown: one branch cannot take the sizes
   int live_body = -1;            // of an If whose condition is known
 

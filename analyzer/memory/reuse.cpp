@@ -28,7 +28,8 @@ Graph fold_constants(Graph graph) {
     if (node.op.ends_with("DequantizeLinear")) node.for_each_read([&](TensorId id) { scales.push_back(id); });
     const bool stays_quantized = !scales.empty() && (node.op.ends_with("DequantizeLinear") || node.op == "Transpose" ||
                                                      node.op == "Cast" || is_view(node));
-    if ((stays_quantized || is_view(node)) && node.outputs[0] != TensorId::None) {
+    if ((stays_quantized || is_view(node)) && node.input(0) != TensorId::None && node.outputs.size() == 1 &&
+        node.outputs[0] != TensorId::None) {
       graph[node.outputs[0]].view_of = graph.storage_of(node.inputs[0]);
       if (stays_quantized) scales_of[node.outputs[0]] = scales;
     }

@@ -8,31 +8,16 @@
 #include "analyzer/ir/operators.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/shapes/fold.h"
-#include "analyzer/shapes/onnx_inference.h"
 #include "analyzer/shapes/rules/rules.h"
+#include "analyzer/shapes/stated.h"
 
 namespace onnx_mem {
 namespace {
 
-Rule rule_for(const std::string& op) {
-  static const Rules kRules = [] {
-    Rules all;
-    for (auto family : {elementwise_rules, layout_rules, window_rules, data_dependent_rules, sequence_rules, ml_rules,
-                        onnxruntime_rules}) {
-      all.merge(family());
-    }
-    return all;
-  }();
-  if (is_unary(op)) return unary_rule;
-  if (is_broadcasting(op)) return broadcast_rule;
-  const auto found = kRules.find(op);
-  return found != kRules.end() ? found->second : nullptr;
-}
-
-bool at_declared_size(const Graph& graph) {
-  return std::ranges::all_of(graph.inputs, [&](TensorId id) {
-    const auto& dims = graph.file->declared.at(id).dims;
-    return dims && std::ranges::equal(*dims, graph[id].shape, {}, &DeclaredDim::extent);
+void require_every_output(const Op& op) {
+  op.node().for_each_output([&](TensorId id) {
+    if (op.graph()[id].dtype == DType::Undefined)
+      throw Error(fmt::format("it cannot have the output `{}`", op.graph()[id].name), "export the model again");
   });
 }
 
@@ -61,64 +46,15 @@ void Evaluator::apply_rule(const Op& op) {
     static_cast<TensorType&>((*graph_)[id]) = {};
     (*graph_)[id].role = constant ? Role::Weight : Role::Activation;
   });
-  if (apply_given_shapes(op)) return;
+  if (apply_given_shapes(op, request_->output_shapes)) return;
   if (is_control_flow(node.op)) {
     size_control_flow(op, *this);
-  } else if (const Rule rule = rule_for(node.op)) {
-    rule(op);
-  } else if (!infer_with_onnx(op)) {
-    apply_stored_shapes(op);
+    require_every_output(op);
+    return;
   }
-  node.for_each_output([&](TensorId id) {
-    if ((*graph_)[id].dtype == DType::Undefined)
-      throw Error(fmt::format("it cannot have the output `{}`", (*graph_)[id].name), "export the model again");
-  });
-  if (!is_control_flow(node.op)) fold_values(op);
-}
-
-bool Evaluator::apply_given_shapes(const Op& op) const {
-  if (request_->output_shapes.empty()) return false;
-  Strings missing;
-  bool any = false;
-  for (std::size_t slot = 0; slot < op.node().outputs.size(); ++slot) {
-    if (!op.wants(slot)) continue;
-    const TensorId id = op.node().outputs[slot];
-    const auto given = std::ranges::find(request_->output_shapes, (*graph_)[id].name.text(), &NamedShape::name);
-    if (given == request_->output_shapes.end()) {
-      missing.push_back((*graph_)[id].name.text());
-      continue;
-    }
-    any = true;
-    DType dtype = given->dtype;
-    if (dtype == DType::Undefined && graph_->file->declared.contains(id)) dtype = graph_->file->declared.at(id).dtype;
-    if (dtype == DType::Undefined) dtype = op.has(0) ? op.in(0).dtype : DType::Float32;
-    op.set(slot, dtype, given->shape);
-    graph_->assume(fmt::format("`{}` is {} {}, as --shape says", given->name, name_of(dtype), given->shape));
-  }
-  if (any && !missing.empty())
-    throw Error("--shape gives only some of its outputs", fmt::format("also give {}", listing(missing)));
-  return any;
-}
-
-void Evaluator::apply_stored_shapes(const Op& op) const {
-  for (std::size_t slot = 0; slot < op.node().outputs.size(); ++slot) {
-    if (!op.wants(slot)) continue;
-    const TensorId id = op.node().outputs[slot];
-    const auto stored = graph_->file->declared.find(id);
-    const bool usable =
-        stored != graph_->file->declared.end() && stored->second.kind == Kind::Tensor && stored->second.dims &&
-        at_declared_size(*graph_) &&
-        std::ranges::all_of(*stored->second.dims, [](const DeclaredDim& dim) { return dim.extent.has_value(); });
-    if (!usable) {
-      throw Error("the operator is unknown, and the file does not store its result at this size",
-                  fmt::format("supply each output with --shape {}:SHAPE[:TYPE]", (*graph_)[id].name));
-    }
-    Shape shape;
-    for (const DeclaredDim& dim : stored->second.dims.value_or(std::vector<DeclaredDim>()))
-      shape.push_back(dim.extent.value_or(0));
-    op.set(slot, stored->second.dtype, shape);
-  }
-  graph_->assume(fmt::format("operator {} is unknown; its results have the shapes stored in the file", op.node().op));
+  if (!infer(op)) apply_stored_shapes(op);
+  require_every_output(op);
+  fold_values(op);
 }
 
 // Walks back to where the values were lost.

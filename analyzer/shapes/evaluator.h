@@ -17,8 +17,7 @@ class Evaluator {
 
  private:
   void apply_rule(const Op& op);
-  [[nodiscard]] bool apply_given_shapes(const Op& op) const;
-  void apply_stored_shapes(const Op& op) const;
+
   [[nodiscard]] std::string remedy_for_unknown(TensorId id) const;
 
   Graph* graph_;

@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "analyzer/ir/text.h"
+
 namespace onnx_mem {
 namespace {
+
+bool is_alias(const Node& node) { return node.op == "Alias" && !node.unchecked; }
 
 class Flattener {
  public:
   explicit Flattener(Graph& graph) : graph_(&graph) {}
 
   void run() {
-    const auto is_replaced = [](const Node& node) { return node.op == "Alias" || node.live_body >= 0; };
+    const auto is_replaced = [](const Node& node) { return is_alias(node) || node.live_body >= 0; };
     if (std::ranges::any_of(graph_->nodes, is_replaced)) {
       std::vector<Node> nodes = std::exchange(graph_->nodes, {});
       append(nodes);
@@ -23,6 +27,8 @@ class Flattener {
         node.outputs.push_back(
             graph_->add(byte_block(node.name.suffixed(" (body)"), node.body_peak, Role::Activation)));
       if (node.op.starts_with("ai.onnx.ml.")) hold_attributes(node);
+      // Passes rely on the operands and ranks of the operators that they know by a plain name.
+      if (node.unchecked && !contains(node.op, ".")) node.op += " (stated)";
       node.bodies.clear();
       node.position = std::exchange(position, position + 2);
     }
@@ -45,7 +51,7 @@ class Flattener {
 
   void append(std::vector<Node>& nodes) {
     for (Node& node : nodes) {
-      if (node.op == "Alias") {
+      if (is_alias(node)) {
         alias(node.outputs, node.inputs);
       } else if (node.live_body >= 0) {
         append(node.bodies[node.live_body].nodes);

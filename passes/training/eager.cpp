@@ -103,6 +103,24 @@ class Eager {
     }
   }
 
+  // False for a slice that runs backwards, which is torch.flip and copies.
+  bool apply_steps(const Node& slice, Ints& strides) {
+    const auto values_of = [&](std::size_t slot) {
+      return slice.input(slot) != kNone && tensor(slice.inputs[slot]).values ? *tensor(slice.inputs[slot]).values
+                                                                             : Values();
+    };
+    const Values axes = values_of(3);
+    const Values steps = values_of(4);
+    const Tensor& input = tensor(slice.inputs[0]);
+    for (std::size_t i = 0; i < std::min(axes.size(), steps.size()); ++i) {
+      // The operands of a slice that is only bounded have not been checked.
+      if (!(steps[i] > 0 && axes[i] >= -input.rank() && axes[i] < input.rank())) return false;
+      const auto axis = (static_cast<std::int64_t>(axes[i]) + input.rank()) % input.rank();
+      strides[axis] = checked_mul(strides[axis], checked_integer(std::min<long double>(steps[i], input.shape[axis])));
+    }
+    return true;
+  }
+
   // Returns false for a node that is no view.
   bool lay_out_view(Node& node) {
     const TensorId result = node.outputs[0];
@@ -128,14 +146,8 @@ class Eager {
       strides = moved;
     } else if (node.op == "Select") {
       strides.erase(strides.begin() + ((node.attributes.integer("axis") + rank) % rank));
-    } else if (node.op == "Slice" && node.input(4) != kNone && tensor(node.inputs[4]).values &&
-               node.inputs[3] != kNone && tensor(node.inputs[3]).values) {
-      const Values& steps = *tensor(node.inputs[4]).values;
-      if (std::ranges::any_of(steps, [](long double step) { return step < 0; })) return false;  // torch.flip copies
-      for (std::size_t i = 0; i < steps.size(); ++i) {
-        const auto axis = (static_cast<std::int64_t>((*tensor(node.inputs[3]).values)[i]) + rank) % rank;
-        strides[axis] *= std::min(static_cast<std::int64_t>(steps[i]), tensor(node.inputs[0]).shape[axis]);
-      }
+    } else if (node.op == "Slice" && !apply_steps(node, strides)) {
+      return false;
     }
     for (const TensorId id : node.outputs) view(node, id, strides);
     return true;

@@ -11,10 +11,10 @@ namespace onnx_mem {
 namespace {
 
 // Every float[256] below is 1 KiB.
-std::vector<Bytes> kib_by_step(const std::string& text, const std::string& flags = "") {
+Ints kib_by_step(const std::string& text, const std::string& flags = "") {
   std::vector<Bytes> totals = analyzed(text, flags).timeline.total;
   for (Bytes& total : totals) total /= kKiB;
-  return totals;
+  return {totals.begin(), totals.end()};
 }
 
 constexpr const char* kSkip = "g (float[256] x) => (y) { a = Exp(x)  b = Neg(a)  y = Add(a, b) }";

@@ -180,5 +180,22 @@ TEST(Retarget, RefusesAGraphThatPicksOneSample) {
                        {"(Gather)", "one sample out of the batch", "--batch 1"}));
 }
 
+TEST(Retarget, LeavesAPoolOfAnEmptyExportAsItIs) {
+  const Graph graph = shaped("g (float[1,3,0] x) => (y) { y = AveragePool<kernel_shape = [2]>(x) }", "--batch 3");
+  EXPECT_EQ(shape_of(graph, "y"), "3x3x0");
+}
+
+TEST(Retarget, ComputesAgainOnlyTheSizesThatChanged) {
+  const Graph graph =
+      shaped(R"(g (float[1,6] x) => (y, z) <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}> {
+    size = Shape(x)  rows = Gather(size, zero)  columns = Gather(size, one)
+    more_rows = Mul(rows, two)  more_columns = Mul(columns, two)
+    y = ConstantOfShape(more_rows)  z = ConstantOfShape(more_columns)
+  })",
+             "--batch 5");
+  EXPECT_EQ(shape_of(graph, "y"), "10");
+  EXPECT_EQ(shape_of(graph, "z"), "12");
+}
+
 }  // namespace
 }  // namespace onnx_mem

@@ -229,5 +229,29 @@ TEST(Bounds, AreNotNeededForKnownValues) {
   EXPECT_EQ(y_of("", "int64[4] mask = {1, 0, 0, 5}", "y = NonZero(mask)"), "1x2");
 }
 
+TEST(Outputs, ThatTheOperatorDoesNotHaveAreRefusedBeforeFolding) {
+  EXPECT_TRUE(
+      mentions(refusal("g (float[2,3,0] x) => (y) { y, z = Concat<axis = 1>(x) }"), {"cannot have the output `z`"}));
+}
+
+TEST(GivenShapes, KeepTheOperatorOnlyIfItCouldGiveThem) {
+  const std::string expand = "g (float[1,4] x, int64[2] size) => (y) { y = Expand(x, size) }";
+  EXPECT_EQ(ops_of(shaped(expand, "--shape y:3x4")), "Expand");
+  EXPECT_EQ(ops_of(shaped(expand, "--shape y:12")), "Expand (stated)");
+  const std::string conv = "g (float[1,3,8,8] x) => (y) <float[4,3,1,1] w = {}> { y = Conv(x, w) }";
+  EXPECT_EQ(ops_of(shaped(conv, "--shape y:1x4x9x9")), "Conv");
+  EXPECT_EQ(ops_of(shaped(conv, "--shape y:5")), "Conv (stated)");
+}
+
+TEST(GivenShapes, OfAnOperatorNamedLikeARecoveredOneAreCountedAsAnyOther) {
+  // x has 4 floats and y has 10.
+  EXPECT_EQ(analyzed("g (float[1,4] x) => (y) { y = Linear(x) }", "--shape y:1x2x5 --runtime pytorch").peak(), 56);
+}
+
+TEST(GivenShapes, LeaveNoAssumptionOfTheRuleThatTheyReplace) {
+  EXPECT_EQ(assumptions_of(shaped("g (float[8] x) => (y) { y = NonZero(x) }", "--shape y:1x3:int64")),
+            "`y` is int64 1x3, as --shape says");
+}
+
 }  // namespace
 }  // namespace onnx_mem

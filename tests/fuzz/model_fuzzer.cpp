@@ -1,4 +1,5 @@
-// A file through the reader, shape inference, retargeting, liveness and a training step.
+// A file through the reader, shape inference, retargeting, every pass, the search for the largest batch and the
+// reports.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -6,7 +7,7 @@
 #include <utility>
 
 #include "analyzer/load/load.h"
-#include "app/analysis/result.h"
+#include "app/report/report.h"
 #include "tests/fuzz/fuzzer.h"
 
 namespace onnx_mem {
@@ -24,11 +25,24 @@ Scenario scenario_of(const OptionValues& options) {
   return scenarios_of(settings, resolve_devices(settings)).front();
 }
 
-void run(Session& session, const Scenario& scenario) {
-  const Result result = analyze(session, scenario, Detail::Verdicts);
+void run(Session& session, const Scenario& scenario, Detail detail = Detail::Verdicts) {
+  const Findings findings{{analyze(session, scenario, detail)}};
+  const Result& result = findings.results.front();
   Bytes shares = 0;
   for (const Share& share : result.by_module) shares += share.bytes;
   require(result.peak() >= 0 && shares == result.peak(), "the modules' shares add up to the peak");
+  if (detail == Detail::Verdicts) return;
+  require(!detail_text(result, false).empty() && !findings_json(findings).empty(), "the result can be reported");
+}
+
+// As if --shape were given for every output of one node, rightly or not.
+SizeRequest with_given_shapes(const Graph& model, std::size_t choice) {
+  SizeRequest size;
+  if (model.nodes.empty()) return size;
+  model.nodes[choice % model.nodes.size()].for_each_output([&](TensorId id) {
+    size.output_shapes.push_back({model[id].name.text(), Shape(choice % 5, static_cast<std::int64_t>(choice / 5 % 4))});
+  });
+  return size;
 }
 
 }  // namespace
@@ -40,20 +54,28 @@ void fuzz(std::string_view input) {
       scenario_of({{"device", "t4"}, {"runtime", "onnxruntime"}}),
       scenario_of({{"device", "t4"}, {"runtime", "pytorch"}}),
       scenario_of({{"device", "t4"}, {"precision", "int8"}, {"remat", "min"}}),
+      scenario_of({{"device", "t4"}, {"precision", "int4"}, {"reorder", "true"}}),
       scenario_of({{"device", "t4"}, {"mode", "train"}, {"precision", "amp"}, {"remat", "min"}}),
+      scenario_of({{"device", "t4"}, {"mode", "train"}, {"attention", "fused"}, {"remat", "blocks"}, {"loss", "mse"}}),
+      scenario_of({{"device", "tpu-v3"}}),
       scenario_of({{"device", "tpu-v3"}, {"mode", "train"}}),
   };
+  // Each input takes one of the further scenarios, which keeps the runs quick.
+  const std::size_t choice = std::hash<std::string_view>()(input);
+  const Scenario& other = kOthers[choice % kOthers.size()];
+  const bool searches = choice / kOthers.size() % 4 == 0;
   unless_refused([&] {
     const Graph model = load_model(as_file(input));
     unless_refused([&] {
       Session session("model", model, {});
       run(session, kInference);
       unless_refused([&] { run(session, kTraining); });
-      // One more for each input keeps the runs quick.
-      run(session, kOthers[input.size() % kOthers.size()]);
+      run(session, other, searches ? Detail::Everything : Detail::Verdicts);
     });
     unless_refused([&] { Shaper(model).at({.batch = 3}); });
-    Shaper(model).at({.resolution = Resolution{32, 48}});
+    unless_refused([&] { Shaper(model).at({.resolution = Resolution{32, 48}}); });
+    Session session("model", model, with_given_shapes(model, choice >> 8U));
+    run(session, other, searches ? Detail::Batches : Detail::Verdicts);
   });
 }
 

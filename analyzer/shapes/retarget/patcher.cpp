@@ -191,7 +191,7 @@ bool Patcher::stretch_result(int step, TensorId result, std::size_t axis, std::i
   const Op op = evaluator_->op(graph_->nodes[step]);
   const std::string& name = op.node().op;
   const Shape shape = (*graph_)[result].shape;
-  if (!op.has(0) || !op.exact() || !op.node().bodies.empty()) return false;
+  if (!op.has(0) || !op.exact() || op.node().unchecked || !op.node().bodies.empty()) return false;
   const auto chosen_axis = [&](std::int64_t otherwise) {
     return op.axis(op.attributes().integer("axis", otherwise), op.in(0).rank());
   };

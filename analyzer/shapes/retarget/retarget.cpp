@@ -49,6 +49,7 @@ void Retargeter::run(const BoundInputs& inputs) {
 }
 
 bool Retargeter::comparable() const {
+  if (exported_->nodes[step_].unchecked) return false;
   for (std::size_t slot = 0; slot < node().inputs.size(); ++slot) {
     if (op().has(slot) && old(slot).size() != op().shape(slot).size()) return false;
   }

@@ -104,7 +104,7 @@ void Retargeter::adapt_window() {
   // An adaptive pool is exported as the window that gave its result at the export's size.
   Ints kernel = attributes.integers("kernel_shape");
   const bool padded = std::ranges::any_of(pads, [](std::int64_t pad) { return pad != 0; });
-  if (node().op == "Conv" || padded || kernel.size() + 2 != old(0).size()) return;
+  if (node().op == "Conv" || padded || element_count(old_result()) == 0 || kernel.size() + 2 != old(0).size()) return;
   const bool global = std::ranges::equal(kernel, std::span(old(0)).subspan(2));
   if (!global && !contains(node().source_op, "adaptive") && !(node().op == "AveragePool" && old_result() == old(0)))
     return;

@@ -5,6 +5,9 @@
 // A rule exists only where ONNX's own inference is missing, differs from ONNX Runtime, or accepts what cannot run.
 namespace onnx_mem {
 
+// Sizes a node by its rule, or else by ONNX. False for an operator that neither knows.
+bool infer(const Op& op);
+
 Rules elementwise_rules();
 Rules layout_rules();
 Rules window_rules();
