@@ -40,7 +40,7 @@ add_layer(passes PUBLIC analyzer)
 embed_text("${PROJECT_SOURCE_DIR}/devices/catalogue.toml" catalogue.inc)
 add_layer(devices PUBLIC analyzer PRIVATE tomlplusplus::tomlplusplus)
 
-foreach(asset report.html report.css report.js vendor/chart.min.css vendor/chart.min.js)
+foreach(asset report.html report.css report.js vendor/chart.min.js)
   cmake_path(GET asset FILENAME name)
   embed_text("${PROJECT_SOURCE_DIR}/app/report/html/${asset}" ${name}.inc)
 endforeach()

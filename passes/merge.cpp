@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include <algorithm>
+
 namespace onnx_mem {
 
 Graph merge(std::vector<Graph> members) {
@@ -31,8 +33,14 @@ Graph merge(std::vector<Graph> members) {
       const bool shared = index > 0 && slot < merged.inputs.size() &&
                           merged[merged.inputs[slot]].shape == merged[id].shape &&
                           merged[merged.inputs[slot]].dtype == merged[id].dtype;
-      if (shared) id = merged.inputs[slot];
-      if (!shared) merged.inputs.push_back(id);
+      if (shared) {
+        id = merged.inputs[slot];
+        continue;
+      }
+      const std::string name = merged[id].name.text();
+      if (std::ranges::any_of(merged.inputs, [&](TensorId other) { return merged[other].name.text() == name; }))
+        merged[id].name = fmt::format("{}.{}", prefix, name);
+      merged.inputs.push_back(id);
     }
     const int first_position = merged.nodes.empty() ? 0 : merged.nodes.back().position + 2;
     for (Node& node : member.nodes) {

@@ -15,9 +15,6 @@ constexpr std::string_view kStyle =
 constexpr std::string_view kScript =
 #include "report.js.inc"
 ;
-constexpr std::string_view kChartStyle =
-#include "chart.min.css.inc"
-;
 constexpr std::string_view kChartScript =
 #include "chart.min.js.inc"
 ;
@@ -37,8 +34,7 @@ std::string findings_html(const Findings& findings) {
   const std::string data = inert(findings_json(findings));
   // Places are found in the bare page and filled from the end, so that nothing filled in is searched again.
   std::map<std::size_t, std::pair<std::string_view, std::string_view>, std::greater<>> places;
-  for (const auto& part : {std::pair<std::string_view, std::string_view>{"/*@VENDOR_CSS@*/", kChartStyle},
-                           {"/*@CSS@*/", kStyle},
+  for (const auto& part : {std::pair<std::string_view, std::string_view>{"/*@CSS@*/", kStyle},
                            {"/*@VENDOR_JS@*/", kChartScript},
                            {"/*@JS@*/", kScript},
                            {"@DATA@", data}}) {

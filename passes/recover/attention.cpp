@@ -99,13 +99,17 @@ std::vector<bool> find_data(const Graph& graph) {
   return from_data;
 }
 
-// Writes a fused attention out as it is written by hand: scale, multiply, mask, softmax, multiply.
+// Writes a fused attention out as it is written by hand: extend the cache, scale, multiply, mask, softmax, multiply.
 void write_out(Graph& graph, const Node& fused) {
-  const auto emit = [&](const std::string& op, TensorIds inputs, Shape shape) {
-    Tensor tensor = graph[fused.outputs[0]];
-    tensor.name = fmt::format("{} ({})", tensor.name, lowercase(op));
-    tensor.shape = std::move(shape);
-    const TensorId id = graph.add(std::move(tensor));
+  const auto output = [&](std::size_t slot) { return slot < fused.outputs.size() ? fused.outputs[slot] : kNone; };
+  // The result is a new tensor, unless `id` names one of the node's own.
+  const auto emit = [&](const std::string& op, TensorIds inputs, Shape shape, TensorId id = kNone) {
+    if (id == kNone) {
+      Tensor tensor = graph[fused.outputs[0]];
+      tensor.name = fmt::format("{} ({})", tensor.name, lowercase(op));
+      tensor.shape = std::move(shape);
+      id = graph.add(std::move(tensor));
+    }
     graph.nodes.push_back({.op = op,
                            .name = fused.name,
                            .module = fused.module,
@@ -114,17 +118,29 @@ void write_out(Graph& graph, const Node& fused) {
                            .outputs = {id}});
     return id;
   };
+  const auto tokens = [&](TensorId id) { return graph[id].rank() > 1 ? graph[id].shape[graph[id].rank() - 2] : 1; };
+  // Inputs 1 and 2 are the keys and values, 4 and 5 their past, and outputs 1 and 2 both together.
+  const auto with_past = [&](std::size_t slot) {
+    const TensorId fresh = fused.inputs[slot];
+    const TensorId past = fused.input(slot + 3);
+    if (past == kNone || graph[past].rank() != 4) {
+      if (output(slot) != kNone) emit("Concat", {fresh}, {}, output(slot));
+      return fresh;
+    }
+    Shape shape = graph[past].shape;
+    shape[2] = checked_add(shape[2], tokens(fresh));
+    return emit("Concat", {past, fresh}, shape, output(slot));
+  };
+  const TensorId key = with_past(1);
+  const TensorId value = with_past(2);
   const Shape query = graph[fused.inputs[0]].shape;
-  const Shape value = graph[fused.inputs[2]].shape;
   Shape scores = query;
-  scores.back() = value[value.size() - 2];
+  scores.back() = tokens(value);
   if (query.size() == 3 && fused.attributes.integer("q_num_heads") > 0)
     scores.insert(scores.begin() + 1, fused.attributes.integer("q_num_heads"));
-  const TensorId scaled_query = emit("Mul", {fused.inputs[0]}, query);
-  TensorId weights = emit("MatMul", {scaled_query, fused.inputs[1]}, scores);
+  TensorId weights = emit("MatMul", {emit("Mul", {fused.inputs[0]}, query), key}, scores, output(3));
   if (fused.input(3) != kNone) weights = emit("Add", {weights, fused.inputs[3]}, scores);
-  emit("MatMul", {emit("Softmax", {weights}, scores), fused.inputs[2]}, scores);
-  graph.nodes.back().outputs = {fused.outputs[0]};
+  emit("MatMul", {emit("Softmax", {weights}, scores), value}, {}, fused.outputs[0]);
 }
 
 }  // namespace
@@ -151,7 +167,7 @@ void recover_attention(Graph& graph, AttentionKind kind) {
   remove_dead_nodes(graph);
   if (kind == AttentionKind::Math) {
     for (Node& node : std::exchange(graph.nodes, {})) {
-      if (node.op == "Attention" && node.outputs.size() == 1) {
+      if (node.op == "Attention" && Matcher::result(&node) != kNone) {
         write_out(graph, node);
         --fused;
         ++by_hand;
@@ -159,9 +175,6 @@ void recover_attention(Graph& graph, AttentionKind kind) {
         graph.nodes.push_back(std::move(node));
       }
     }
-    if (fused > 0)
-      graph.assume(fmt::format("attention with a cache stays fused in {}: its scores are not counted",
-                               counted(std::exchange(fused, 0), "layer")));
   }
   if (kind == AttentionKind::Auto && fused + by_hand > 0)
     graph.alternatives["attention"] = fused > 0 ? "math" : "fused";

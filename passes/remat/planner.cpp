@@ -175,8 +175,7 @@ MeasuredPlan Planner::cheapest(Bytes budget) {
   if (!within.empty() && within.front().plan.empty()) return within.front();
   // The curve may be thinned, or cautious about a skip connection, so these two are always weighed as well.
   MeasuredPlan last_resort = lowest();
-  if (last_resort.peak > budget) return last_resort;
-  within.push_back(std::move(last_resort));
+  if (last_resort.peak <= budget || within.empty()) within.push_back(std::move(last_resort));
   if (blocks_.peak <= budget) within.push_back(blocks_);
   return std::ranges::min(within, {}, &MeasuredPlan::recompute_fraction);
 }

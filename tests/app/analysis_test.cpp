@@ -44,6 +44,17 @@ TEST_P(Sample, TheLargestBatchesAreAtTheEdgeOfTheDevice) {
   EXPECT_NE(direct(safe + 1).devices[0].verdict, Verdict::Fits);
 }
 
+TEST_P(Sample, TheLeastRequirementIsNeverAboveTheRealOne) {
+  const Scenario asked = scenario();
+  Session session = session_at(2);
+  Estimator estimator(session, asked, {});
+  for (const std::int64_t batch : {2, 7, 150}) {
+    Demand& demand = estimator.demand_at(batch);
+    EXPECT_LE(demand.at_least(asked.devices[0], {}).central, demand.on(asked.devices[0], {}).central);
+    EXPECT_LE(demand.at_least(asked.devices[0], {}).high, demand.on(asked.devices[0], {}).high);
+  }
+}
+
 TEST_P(Sample, EveryByteAtThePeakHasAModuleAndAnOperator) {
   const Result result = direct(4);
   for (const std::vector<Share>& shares : {result.by_module, result.by_operator}) {
@@ -53,12 +64,27 @@ TEST_P(Sample, EveryByteAtThePeakHasAModuleAndAnOperator) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Scenarios, Sample,
-                         testing::Combine(testing::Values("resnet50", "unet", "vit_base"),
-                                          testing::Values("--device t4", "--runtime onnxruntime --device t4",
-                                                          "--mode train --device t4",
-                                                          "--mode train --precision amp --remat blocks --device l4",
-                                                          "--mode train --precision amp --device tpu-v3")));
+INSTANTIATE_TEST_SUITE_P(
+    Scenarios, Sample,
+    testing::Combine(testing::Values<std::string>("resnet50", "unet", "vit_base"),
+                     testing::Values<std::string>("--device t4", "--runtime onnxruntime --device t4",
+                                                  "--mode train --device t4",
+                                                  "--mode train --precision amp --remat blocks --device l4",
+                                                  "--mode train --precision amp --device tpu-v3")));
+
+TEST(Devices, GetTheSameAnswerAloneAndInAList) {
+  const auto on = [](const std::string& devices) {
+    Session session({ONNX_MEM_SOURCE_DIR "/samples/resnet50.onnx"}, {.batch = 170});
+    return analyze(session, scenario_of("--mode train --device " + devices), Detail::Batches).devices;
+  };
+  // The step just fills the smaller cards, whose allocators then release segments.
+  for (const DeviceResult& listed : on("l4,t4,h100,rtx3060,p100")) {
+    const DeviceResult alone = on(listed.device.id).front();
+    EXPECT_EQ(std::tie(listed.need.central, listed.need.reserved, listed.max_batch, listed.safe_batch),
+              std::tie(alone.need.central, alone.need.reserved, alone.max_batch, alone.safe_batch))
+        << listed.device.id;
+  }
+}
 
 TEST(Estimator, DoesNotDrawALineThroughASizeThatIsQuadraticInTheBatch) {
   const std::string model = "g (float[n,8] x) => (y) { t = Transpose(x)  y = MatMul(x, t) }";

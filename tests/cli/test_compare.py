@@ -1,6 +1,6 @@
 import csv
 
-from program import KIB, result_of, run, run_json, sample, write_layer
+from program import KIB, result_of, run, run_json, sample, write_layer, write_model
 
 INFERENCE = ["--mode", "inference", "--device", "t4"]
 
@@ -54,3 +54,9 @@ def test_one_member_of_an_ensemble_can_be_frozen() -> None:
     members = [write_layer("a.onnx"), write_layer("b.onnx", 512)]
     result = result_of(*members, "--mode", "train", "--device", "t4", "--freeze", "members.0")
     assert result["trainable_parameters"] == 256 * 512
+
+
+def test_an_ensemble_lists_inputs_that_share_only_a_name() -> None:
+    wide = write_model("wide.onnx", "g (float[1,8] x) => (y) { y = Relu(x) }")
+    inputs = result_of(write_layer(), wide, "--mode", "inference", "--device", "t4")["inputs"]
+    assert inputs == {"x": [1, 256], "members.1.x": [1, 8]}

@@ -84,3 +84,12 @@ def test_a_model_that_cannot_train_still_has_inference_rows() -> None:
 def test_two_runs_print_the_same() -> None:
     command = [sample("unet"), "--mode", "train", "--batch", 8, "--remat", "min", "--format", "json"]
     assert run(*command).stdout == run(*command).stdout
+
+
+def test_tensors_lists_the_step_with_its_remat_plan() -> None:
+    step = (sample("resnet50"), "--batch", 32, "--mode", "train", "--remat", "blocks")
+    buffers = [row for row in run_json("tensors", *step)["tensors"] if "begin" in row and "view_of" not in row]
+    result = result_of(*step, "--device", "t4")
+    assert (
+        sum(row["bytes"] for row in buffers if row["begin"] <= result["peak_step"] < row["end"]) == result["peak_bytes"]
+    )

@@ -124,3 +124,11 @@ def test_a_bounded_size_is_still_known_not_to_be_minus_one() -> None:
         }""",
     )
     assert shape_of("y", model) == [1, 50]
+
+
+def test_a_device_file_replaces_a_device_however_its_id_is_spelled() -> None:
+    Path("lab.toml").write_text('[[device]]\nid = "A100 40"\nusable_mib = 1\n')
+    (device,) = result_of(write_layer(), "--mode", "inference", "--device-file", "lab.toml", "--device", "a100-40")[
+        "devices"
+    ]
+    assert (device["capacity_bytes"], device["verdict"]) == (1024 * KIB, "no")

@@ -140,6 +140,18 @@ TEST(Attention, OfOneOperatorIsWrittenOutOnRequest) {
   EXPECT_EQ(ops_of(recovered(model, "--attention math")), "Mul MatMul Softmax MatMul");
 }
 
+TEST(Attention, WithACacheIsWrittenOutOverThePastToo) {
+  const std::string model =
+      opset(23) + R"(g (float[2,3,4,8] q, float[2,3,6,8] k, float[2,3,10,8] past) => (y, keys, values) {
+    y, keys, values = Attention(q, k, k, "", past, past)
+  })";
+  const Graph graph = recovered(model, "--attention math");
+  EXPECT_EQ(ops_of(graph), "Concat Concat Mul MatMul Softmax MatMul");
+  // 4 queries on 10 + 6 keys.
+  EXPECT_EQ(shape_of(graph, "y (softmax)"), "2x3x4x16");
+  EXPECT_EQ(shape_of(graph, "keys"), "2x3x16x8");
+}
+
 TEST(Parameters, LeaveOutStatisticsBuffersAndScalars) {
   const Graph graph = recovered(torchscript() + R"(g (float[2,4] x) => (y)
       <float[4] a = {}, float[4] b = {}, float[4] c = {}, float[4] d = {}, float[4] "attn.mask" = {}, float eps = {0.1}> {
