@@ -106,19 +106,17 @@ class Placer {
   // Builds from the bottom up instead: always the buffer that can lie lowest, and of those the first in the order.
   Bytes stack(const std::vector<int>& order, std::vector<Bytes>& offsets) {
     std::vector<int> waiting = order;
-    for (const int index : order) offsets[index] = 0;
-    std::vector<char> placed(buffers_.size());
+    std::vector<Bytes> floors(buffers_.size());
     Bytes size = 0;
     while (!waiting.empty()) {
       Bytes level = INT64_MAX;
-      for (const int index : waiting) level = std::min(level, offsets[index]);
+      for (const int index : waiting) level = std::min(level, floors[index]);
       work_ += std::ssize(waiting) / 4;
       std::erase_if(waiting, [&](int index) {
-        if (offsets[index] != level) return false;
+        if (floors[index] != level) return false;
         const Bytes top = level + buffers_[index].bytes;
-        placed[index] = 1;
-        for (const int other : overlaps_[index])
-          offsets[other] = placed[other] != 0 ? offsets[other] : std::max(offsets[other], top);
+        offsets[index] = level;
+        for (const int other : overlaps_[index]) floors[other] = std::max(floors[other], top);
         size = std::max(size, top);
         work_ += (std::ssize(overlaps_[index]) / 4) + 1;
         return true;
@@ -135,10 +133,15 @@ class Placer {
   std::int64_t work_ = 0;
 };
 
-// Hill climbing on the order. A move takes a buffer that ends above the lower bound, or one that is alive with it.
+// Hill climbing on the order. A move swaps two buffers that are alive together, near one that ends above the lower
+// bound.
 void search(Placer& placer, std::span<const Buffer> buffers, std::vector<int> order, std::int64_t work, Arena& best) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): results must repeat
   std::vector<Bytes> offsets(buffers.size());
+  const auto neighbour_of = [&](int index) {
+    const std::vector<int>& near = placer.overlaps(index);
+    return near.empty() ? index : near[random() % near.size()];
+  };
   std::vector<int> culprits;
   double least_excess = HUGE_VAL;
   for (std::vector<int> tried = order; placer.work() < work && ratio(best.size, best.lower_bound) > 1.001;) {
@@ -148,8 +151,10 @@ void search(Placer& placer, std::span<const Buffer> buffers, std::vector<int> or
     double excess = 0;
     for (const int index : tried) {
       const auto over = static_cast<double>(offsets[index] + buffers[index].bytes - best.lower_bound);
-      if (over > 0) above.push_back(index);
-      if (over > 0) excess += over * over * over;
+      if (over <= 0) continue;
+      above.push_back(index);
+      // Mostly the highest buffer, but the others show progress while it stays where it is.
+      excess += over * over * over * over * over;
     }
     if (excess <= least_excess) {
       least_excess = excess;
@@ -159,10 +164,8 @@ void search(Placer& placer, std::span<const Buffer> buffers, std::vector<int> or
     tried = order;
     for (std::size_t moves = 1 + (random() % 2); moves > 0 && !culprits.empty(); --moves) {
       const int culprit = culprits[random() % culprits.size()];
-      const std::vector<int>& near = placer.overlaps(culprit);
-      const int moved = near.empty() || random() % 4 == 0 ? culprit : near[random() % near.size()];
-      std::erase(tried, moved);
-      tried.insert(tried.begin() + static_cast<std::ptrdiff_t>(random() % (tried.size() + 1)), moved);
+      const int moved = random() % 4 == 0 ? culprit : neighbour_of(culprit);
+      std::iter_swap(std::ranges::find(tried, moved), std::ranges::find(tried, neighbour_of(moved)));
     }
   }
 }

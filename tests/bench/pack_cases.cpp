@@ -12,7 +12,7 @@
 namespace onnx_mem {
 namespace {
 
-constexpr std::int64_t kSearchWork = 110'000'000;
+constexpr std::int64_t kSearchWork = 150'000'000;
 
 void report(const std::filesystem::path& file, Bytes capacity) {
   Buffers buffers;
