@@ -29,7 +29,7 @@ MODELS = {
 ONNXSIM = "onnxsim==0.8.1"
 # Enough for activations to set the peak, so that a plan has something to save.
 TRAINING = ("--mode", "train", "--batch", "16", "--device", "t4")
-FEWEST_RUNS = 3
+ROUNDS = 7
 LIMIT_SECONDS = 20
 TIMED_OUT_STATUS = 124
 
@@ -83,27 +83,39 @@ def run(command: Command) -> str:
     return process.stderr
 
 
-def measure(command: Command, seconds: float) -> Cost:
-    # A child's peak starts at its parent's, so the parent has to be smaller than Python. This run also warms the cache.
-    peak_kib = int(run(["time", "--quiet", "--format", "\n%M", "timeout", str(LIMIT_SECONDS), *command]).split()[-1])
+def peak_bytes(command: Command) -> int:
+    # A child's peak starts at its parent's, so the parent has to be smaller than Python.
+    report = run(["time", "--quiet", "--format", "\n%M", "timeout", str(LIMIT_SECONDS), *command])
+    return 1024 * int(report.split()[-1])
+
+
+def times_of(command: Command, seconds: float) -> list[float]:
     times: list[float] = []
-    while len(times) < FEWEST_RUNS or sum(times) < seconds:
+    while not times or sum(times) < seconds:
         start = time.perf_counter()
         run(command)
         times.append(time.perf_counter() - start)
-    return Cost(statistics.median(times), max(times) - min(times), 1024 * peak_kib, len(times))
+    return times
 
 
 def table(title: str, commands: dict[str, Command], seconds: float) -> dict[str, Cost]:
-    print(f"\n{title:<40}{'median ms':>11}{'spread':>9}{'peak MiB':>10}{'runs':>6}")
-    costs = {}
+    print(f"\n{title:<40}{'median ms':>11}{'spread':>9}{'peak MiB':>10}{'runs':>6}", flush=True)
+    peaks = {}
     for label, command in commands.items():
         try:
-            cost = costs[label] = measure(command, seconds)
-            figures = f"{1e3 * cost.seconds:11.1f}{1e3 * cost.spread:9.1f}{cost.peak_bytes / 2**20:10.1f}{cost.runs:6}"
+            peaks[label] = peak_bytes(command)  # which also warms the cache
         except Failed as failure:
-            figures = str(failure)
-        print(f"  {label:<38}{figures}", flush=True)
+            print(f"  {label:<38}{failure}")
+    # The commands take turns, so that a slow spell of the machine falls on all of them.
+    times: dict[str, list[float]] = {label: [] for label in peaks}
+    for _ in range(ROUNDS):
+        for label in peaks:
+            times[label] += times_of(commands[label], seconds / ROUNDS)
+    costs = {}
+    for label, runs in times.items():
+        cost = costs[label] = Cost(statistics.median(runs), max(runs) - min(runs), peaks[label], len(runs))
+        figures = f"{1e3 * cost.seconds:11.1f}{1e3 * cost.spread:9.1f}{cost.peak_bytes / 2**20:10.1f}{cost.runs:6}"
+        print(f"  {label:<38}{figures}")
     return costs
 
 

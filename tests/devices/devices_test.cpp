@@ -1,10 +1,13 @@
 #include <fstream>
 #include <iomanip>
+#include <random>
+#include <set>
 #include <sstream>
 
 #include "analyzer/ir/text.h"
 #include "devices/allocators.h"
 #include "devices/catalogue.h"
+#include "devices/free_list.h"
 #include "devices/host.h"
 #include "devices/requirement.h"
 #include "devices/tiling.h"
@@ -47,6 +50,27 @@ TEST(CachingAllocator, CannotReleaseASegmentWithALiveBlock) {
   // The second block sits in the middle of a 20 MiB segment, between holes of 8 and 4.
   const Replay replay = in_pytorch({buffer(8 * kMiB), buffer(8 * kMiB, 0, 2), buffer(12 * kMiB, 1, 2)}, 24 * kMiB);
   EXPECT_EQ(replay.pinned, (20 + 12) * kMiB);
+}
+
+TEST(FreeList, FindsWhatASortedSetFinds) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): results must repeat
+  FreeList list;
+  std::set<std::pair<Bytes, int>> oracle;  // size, and an address that also names the block
+  // It grows to many runs and then empties.
+  for (int step = 0; step < 4000; ++step) {
+    const auto size = static_cast<Bytes>(random() % 40);
+    const auto found = oracle.lower_bound({size, 0});
+    ASSERT_EQ(list.at_least(size), found != oracle.end() ? std::optional(found->second) : std::nullopt);
+    if (found != oracle.end() && (step > 1500 || random() % 4 == 0)) {
+      list.erase({found->first, found->second, found->second});
+      oracle.erase(found);
+    } else if (step <= 1500) {
+      const int address = step * 7919 % 4001;
+      list.insert({size, address, address});
+      oracle.insert({size, address});
+    }
+  }
+  EXPECT_TRUE(oracle.empty());
 }
 
 TEST(OnnxRuntimeArena, GrowsByPowersOfTwoAndKeepsEveryRegion) {
