@@ -70,6 +70,26 @@ std::string scenario_table(const std::vector<const Result*>& results, Format for
   return table.render(format);
 }
 
+std::string host_table(const std::vector<const Result*>& results, Format format) {
+  std::vector<Strings> rows;
+  std::set<std::string> assumptions;
+  for (const Result* result : results) {
+    if (!result->host) continue;
+    assumptions.insert(result->host->assumptions.begin(), result->host->assumptions.end());
+    for (const HostChoice& choice : result->host->choices) {
+      const Strings row{inputs_text(*result), choice.name, format_bytes(choice.bytes),
+                        choice.verdict ? std::string(name_of(*choice.verdict)) : ""};
+      if (std::ranges::find(rows, row) == rows.end()) rows.push_back(row);
+    }
+  }
+  if (rows.empty()) return "";
+  Table table({"input", "pipeline", "host RAM (an estimate)", "verdict"}, "llrl");
+  for (Strings& row : rows) table.add(std::move(row));
+  std::string text = "\n" + table.render(format) + "\n";
+  for (const std::string& assumption : assumptions) text += wrapped("- " + assumption, 2);
+  return text + "\n";
+}
+
 std::string difference_table(const Result& first, const Result& second, Format format) {
   std::map<std::string, std::pair<Bytes, Bytes>> by_module;
   for (const Share& share : first.by_module) by_module[share.name].first = share.bytes;
@@ -122,6 +142,7 @@ std::string comparison_table(const Findings& findings, Format format) {
   for (const Failure& failure : findings.failures)
     text += line(fmt::format("not analyzed: {}: {}", failure.model, failure.message));
   if (groups.empty()) return text;
+  text += host_table(groups.back(), format);
   for (const std::string& said : split(trimmed(assumptions_section(findings.results)), '\n'))
     text += (format == Format::Markdown ? markdown_text(said) : said) + "\n";
   return text;

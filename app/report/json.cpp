@@ -100,10 +100,13 @@ Json host_json(const HostReport& host) {
           {"assumptions", host.assumptions}};
 }
 
-Json alternative_json(const Alternative& alternative) {
+Json alternative_json(const Result& result, const Alternative& alternative) {
   Json verdicts = Json::object();
   for (const auto& [device, verdict] : alternative.verdicts) verdicts[device] = name_of(verdict);
-  return {{"flag", alternative.flag}, {"peak_bytes", alternative.peak}, {"verdicts", verdicts}};
+  return {{"flag", alternative.flag},
+          {"peak_bytes", alternative.peak},
+          {"verdicts", verdicts},
+          {"description", alternative_text(result, alternative)}};
 }
 
 Json result_json(const Result& result) {
@@ -145,7 +148,8 @@ Json result_json(const Result& result) {
             {"devices", array_of(result.devices, fit_json)},
             {"evidence", evidence_for(scenario.runtime)},
             {"assumptions", result.assumptions},
-            {"alternatives", array_of(result.alternatives, alternative_json)}};
+            {"alternatives",
+             array_of(result.alternatives, [&](const Alternative& other) { return alternative_json(result, other); })}};
   if (result.arena) json["arena"] = {{"bytes", result.arena->size}, {"lower_bound_bytes", result.arena->lower_bound}};
   if (result.runtime_arena)
     json["runtime_arena"] = {{"in_use_bytes", result.runtime_arena->in_use},

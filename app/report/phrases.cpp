@@ -94,6 +94,15 @@ std::string host_section(const HostReport& host, bool colour) {
   return text;
 }
 
+std::string alternative_text(const Result& result, const Alternative& other) {
+  Strings verdicts;
+  verdicts.reserve(other.verdicts.size());
+  for (const auto& [device, verdict] : other.verdicts)
+    verdicts.push_back(fmt::format("{} {}", device, name_of(verdict)));
+  return fmt::format("with {}, {} would peak at {}: {}", other.flag, result.scenario.label, format_bytes(other.peak),
+                     listing(verdicts));
+}
+
 std::string assumptions_section(const std::vector<Result>& results) {
   Strings lines;
   const auto say = [&](const std::string& line) {
@@ -101,13 +110,7 @@ std::string assumptions_section(const std::vector<Result>& results) {
   };
   for (const Result& result : results) {
     std::ranges::for_each(result.assumptions, say);
-    for (const Alternative& other : result.alternatives) {
-      Strings verdicts;
-      for (const auto& [device, verdict] : other.verdicts)
-        verdicts.push_back(fmt::format("{} {}", device, name_of(verdict)));
-      say(fmt::format("with {}, {} would peak at {}: {}", other.flag, result.scenario.label, format_bytes(other.peak),
-                      listing(verdicts)));
-    }
+    for (const Alternative& other : result.alternatives) say(alternative_text(result, other));
   }
   if (std::ranges::none_of(results, [](const Result& result) { return result.host.has_value(); }))
     say("host RAM is not counted; --shuffle-buffer and --dataset add it");

@@ -15,6 +15,7 @@ std::string heading(const Result& result, bool colour);
 std::string painted(std::string_view text, Verdict verdict, bool colour);
 std::string peak_section(const Result& result, std::size_t tensors);
 std::string host_section(const HostReport& host, bool colour);
+std::string alternative_text(const Result& result, const Alternative& other);
 std::string assumptions_section(const std::vector<Result>& results);
 std::string plan_snippet(const Plan& plan);  // Python; empty for a plan without modules
 

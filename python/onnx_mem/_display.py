@@ -74,14 +74,22 @@ def _device_row(device: Device) -> list[str]:
     return [escape(device.name), required, size(device.capacity_bytes), _largest_batch(device)]
 
 
+def _assumed(results: Iterable[Result]) -> str:
+    lines = dict.fromkeys(
+        line
+        for result in results
+        for line in (*(other["description"] for other in result.json["alternatives"]), *result.assumptions)
+    )
+    return "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>"
+
+
 def result_html(result: Result) -> str:
     kinds = " &nbsp; ".join(f"{_swatch(kind)} {size(result.at_peak[kind])}" for kind in _KIND_COLORS)
     devices = _table(("device", "required", "usable", "largest batch"), map(_device_row, result.devices.values()))
-    assumed = "".join(f"<li>{escape(assumption)}</li>" for assumption in result.assumptions)
     return (
         f"<div><p><b>{escape(result.model)}</b> at {_inputs(result)}, {escape(result.label)}: "
         f"peak <b>{_peak(result)}</b> at <code>{escape(result.peak_node)}</code></p>"
-        f"{_bar(result, result.peak_bytes)}<p>{kinds}</p>{devices}<ul>{assumed}</ul></div>"
+        f"{_bar(result, result.peak_bytes)}<p>{kinds}</p>{devices}{_assumed([result])}</div>"
     )
 
 
@@ -101,7 +109,10 @@ def report_html(report: Report) -> str:
     )
     table = _table(("model", "input", "scenario", "runtime", "peak", "", *devices.values()), rows)
     legend = " &nbsp; ".join(map(_swatch, _KIND_COLORS))
-    return f"<div>{table}<p>{legend}. Under each device: the largest batch that fits, and the verdict at this size.</p>{errors}</div>"
+    return (
+        f"<div>{table}<p>{legend}. Under each device: the largest batch that fits, and the verdict at this size.</p>"
+        f"{errors}<details><summary>Assumed</summary>{_assumed(report)}</details></div>"
+    )
 
 
 def advice_html(advice: Advice) -> str:

@@ -16,18 +16,19 @@ def _is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
 
 
-def _spell(value: Any) -> str:
+def _spell(value: Any, between: str = "x") -> str:
     if isinstance(value, bool):
         return str(int(value))
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    return "x".join(map(str, value)) if _is_collection(value) else str(value)
+    return (between.join(map(_spell, value)) or "[]") if _is_collection(value) else str(value)
 
 
 def _values(name: str, value: Any) -> list[str]:
     if isinstance(value, Mapping):
         separator = ":" if name in _SHAPES else "="
-        return [f"{key}{separator}{_spell(item)}" for key, item in value.items()]
+        between = "," if name == "value" else "x"
+        return [f"{key}{separator}{_spell(item, between)}" for key, item in value.items()]
     if not _is_collection(value):
         return [_spell(value)]
     items = list(value)

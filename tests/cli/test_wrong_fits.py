@@ -132,3 +132,23 @@ def test_a_device_file_replaces_a_device_however_its_id_is_spelled() -> None:
         "devices"
     ]
     assert (device["capacity_bytes"], device["verdict"]) == (1024 * KIB, "no")
+
+
+def test_an_assumption_that_decides_a_verdict_comes_with_the_other_answer() -> None:
+    step = (sample("vit_base"), "--batch", 100, *TRAIN)
+    assumed, reversed_ = result_of(*step), result_of(*step, "--attention", "math")
+    (alternative,) = assumed["alternatives"]
+    assert assumed["devices"][0]["verdict"] == "fits" != reversed_["devices"][0]["verdict"]
+    assert alternative["peak_bytes"] == reversed_["peak_bytes"]
+    assert alternative["verdicts"] == {"t4": reversed_["devices"][0]["verdict"]}
+
+
+def test_a_sweep_judges_the_host_at_each_size() -> None:
+    model = write_model("m.onnx", "g (float[1,4,8,8] x) => (y) { y = Relu(x) }")
+    sweep = run(model, *INFER, "--resolution", "256,1024", "--shuffle-buffer", 1021, "--host-ram", "8GiB").stdout
+    # 1021 shuffled samples and 3 batches of one, at 1 MiB and at 16 MiB a sample.
+    rows = [line.split() for line in sweep.splitlines() if "no cache" in line]
+    assert [(row[0], row[3], row[5]) for row in rows] == [
+        ("1x4x256x256", "1.00", "fits"),
+        ("1x4x1024x1024", "16.0", "no"),
+    ]

@@ -113,3 +113,10 @@ def test_importing_needs_neither_torch_nor_onnx() -> None:
     code = "import sys, onnx_mem; print([name for name in ('torch', 'onnx', 'numpy') if name in sys.modules])"
     folder = Path(onnx_mem.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True) == "[]\n"
+
+
+def test_a_notebook_shows_the_other_answer_in_one_result_and_in_several(samples: Path) -> None:
+    report = onnx_mem.analyze(samples / "vit_base.onnx", batch=100, device="t4")
+    (training,) = (result for result in report if result.label == "training fp32")
+    for drawn in (report._repr_html_(), training._repr_html_()):
+        assert "with --attention math, training fp32 would peak at" in drawn

@@ -15,6 +15,7 @@ from onnx_mem._flags import Option, to_flags
         ({"input": {"ids:0": (2, 16), "mask": "2x16"}}, ["--input=ids:0:2x16", "--input=mask:2x16"]),
         ({"input": ["a:1x2", "b:3"]}, ["--input=a:1x2", "--input=b:3"]),
         ({"dim": {"n": 4}, "value": {"flag": True}}, ["--dim=n=4", "--value=flag=1"]),
+        ({"value": {"size": [2, 3]}, "input": {"scale": ()}}, ["--value=size=2,3", "--input=scale:[]"]),
         ({"resolution": (480, 640)}, ["--resolution=480x640"]),
         ({"resolution": [224, (480, 640)]}, ["--resolution=224,480x640"]),
         ({"batch": range(1, 4), "device": ["t4", "12GiB"]}, ["--batch=1,2,3", "--device=t4,12GiB"]),

@@ -108,3 +108,11 @@ def test_ten_thousand_nodes_are_thinned_without_losing_the_peak(show: Show) -> N
     assert len(page.read(NAMES)) < 500
     page.drag("#timeline-canvas", 0.5, 0.6)
     assert 500 < page.evaluate(f"{TIMELINE}.scales.x.max - {TIMELINE}.scales.x.min") < 1500
+
+
+def test_the_page_shows_the_other_answer_and_the_host(show: Show, samples: Path) -> None:
+    page = show(samples / "vit_base.onnx", mode="train", batch=100, device="t4", shuffle_buffer=8192, host_ram="4GiB")
+    assert page.read("#assumption-list li")[0].startswith("with --attention math")
+    # 8192 samples of 3 x 224 x 224 floats.
+    assert page.read("#host-table tr")[0].endswith("4.59 GiB")
+    assert page.read("#host-table .no") == ["✗ no"]

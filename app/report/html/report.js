@@ -2,7 +2,7 @@
 // or canvas text, and are used as keys only in a Map.
 "use strict";
 
-const { results, errors = [] } = JSON.parse(document.getElementById("data").textContent);
+const { results, errors, notes } = JSON.parse(document.getElementById("data").textContent);
 
 // Bottom to top in the stack: what changes least lies lowest.
 const KINDS = ["weights", "optimizer", "gradients", "activations"];
@@ -463,21 +463,35 @@ function drawRemat() {
   const { remat } = view.result;
   const curve = [...(remat?.curve ?? [])].sort((a, b) => a.peak_bytes - b.peak_bytes);
   if (!reveal("remat", curve.length || remat?.segments?.length)) return;
-  const notes = [];
-  if (remat.segments.length) notes.push(`This plan recomputes ${percent(remat.recompute_fraction)} of a forward pass.`);
-  if (remat.budget_bytes != null && !remat.budget_met) notes.push(`No plan meets ${size(remat.budget_bytes)}.`);
-  if (curve.length) notes.push(`The lowest peak is ${size(remat.lowest_peak_bytes ?? curve[0].peak_bytes)}.`);
-  byId("remat-note").textContent = notes.join(" ");
+  const facts = [];
+  if (remat.segments.length) facts.push(`This plan recomputes ${percent(remat.recompute_fraction)} of a forward pass.`);
+  if (remat.budget_bytes != null && !remat.budget_met) facts.push(`No plan meets ${size(remat.budget_bytes)}.`);
+  if (curve.length) facts.push(`The lowest peak is ${size(remat.lowest_peak_bytes ?? curve[0].peak_bytes)}.`);
+  byId("remat-note").textContent = facts.join(" ");
   byId("snippet").textContent = remat.snippet ?? "";
   reveal("snippet", remat.snippet);
   if (reveal("remat-chart", curve.length)) drawRematCurve(view.result, curve);
 }
 
 function drawAssumptions() {
-  const { assumptions = [], evidence = "" } = view.result;
-  reveal("assumptions", assumptions.length || evidence);
-  byId("assumption-list").replaceChildren(...assumptions.map((text) => element("li", "", text)));
+  const { assumptions, alternatives, host, evidence } = view.result;
+  const ofHost = host?.assumptions ?? ["host RAM is not counted; --shuffle-buffer and --dataset add it"];
+  const lines = [...alternatives.map(({ description }) => description), ...assumptions, ...ofHost, ...notes];
+  reveal("assumptions", true);
+  byId("assumption-list").replaceChildren(...lines.map((text) => element("li", "", text)));
   byId("evidence").textContent = evidence;
+}
+
+function drawHost() {
+  const { host } = view.result;
+  if (!reveal("host", host)) return;
+  const draw = (name, bytes, verdict) =>
+    row(cell("", name), sizeCell(bytes), cell(verdict ?? "", verdict ? `${MARKS[verdict]} ${verdict}` : ""));
+  byId("host-note").textContent = host.ram_bytes == null ? "An estimate" : `An estimate, of ${size(host.ram_bytes)}`;
+  byId("host-table").replaceChildren(
+    ...host.parts.map(({ name, bytes }) => draw(name, bytes)),
+    ...host.choices.map(({ name, bytes, verdict }) => draw(`in all, ${name}`, bytes, verdict)),
+  );
 }
 
 // ---- The tensor table
@@ -560,7 +574,7 @@ function select(result) {
     `${quantity(result.flops)}FLOPs`,
     ...Object.entries(result.inputs).map(([name, shape]) => `${name} ${spell(shape)}`),
   ].join("  ·  ");
-  for (const draw of [drawSweep, drawSummary, drawTimeline, drawBreakdown, drawDevices, drawRemat]) draw();
+  for (const draw of [drawSweep, drawSummary, drawTimeline, drawBreakdown, drawDevices, drawHost, drawRemat]) draw();
   loadTensors();
   drawAssumptions();
 }
