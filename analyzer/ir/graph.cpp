@@ -28,6 +28,12 @@ void Graph::assume(std::string assumption) {
   if (std::ranges::find(assumptions, assumption) == assumptions.end()) assumptions.push_back(std::move(assumption));
 }
 
+void Graph::assume_of_node(std::string assumption) {
+  constexpr std::size_t kListed = 50;
+  const bool listed = assumptions.size() < kListed || std::ranges::find(assumptions, assumption) != assumptions.end();
+  assume(listed ? std::move(assumption) : "there are more assumptions about single nodes than are listed");
+}
+
 std::string_view name_of(Phase phase) {
   return std::array{"forward", "loss", "recompute", "backward", "optimizer"}[static_cast<std::size_t>(phase)];
 }

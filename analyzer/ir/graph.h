@@ -103,6 +103,7 @@ struct Graph : Body {
   [[nodiscard]] const Module& module(ModuleId id) const { return file->modules[static_cast<std::size_t>(id)]; }
   [[nodiscard]] bool is_inside(ModuleId inner, ModuleId outer) const;  // or the same
   void assume(std::string assumption);                                 // once, however often it is said
+  void assume_of_node(std::string assumption);                         // only the first few are listed
 };
 
 std::string_view name_of(Phase phase);

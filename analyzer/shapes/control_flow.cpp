@@ -90,9 +90,9 @@ void size_if(const Op& op, Runner& runner) {
       }
     }
     op.node().has_dead_branch = failure.has_value();
-    op.graph().assume(failure
-                          ? fmt::format("a branch of {} cannot take this size, and is left out", describe(op.node()))
-                          : "an If whose condition depends on data is counted as its larger branch");
+    op.graph().assume_of_node(
+        failure ? fmt::format("a branch of {} cannot take this size, and is left out", describe(op.node()))
+                : "an If whose condition depends on data is counted as its larger branch");
   }
   for (std::size_t slot = 0; slot < count; ++slot) op.set(slot, outputs[slot]);
 }
@@ -195,8 +195,8 @@ void size_loop(const Op& op, Runner& runner) {
   loop.store(op, trips, known, {});
   const auto depends_on_trips = [&](TensorId id) { return id != TensorId::None && !op.graph()[id].exact; };
   if (!known && std::ranges::any_of(op.node().outputs, depends_on_trips)) {
-    op.graph().assume(fmt::format("{} stops on its data; {} {} trips (--bound Loop=N changes that)",
-                                  describe(op.node()), assumed ? "assumed at most" : "upper bound of", trips));
+    op.graph().assume_of_node(fmt::format("{} stops on its data; {} {} trips (--bound Loop=N changes that)",
+                                          describe(op.node()), assumed ? "assumed at most" : "upper bound of", trips));
   }
 }
 

@@ -72,11 +72,12 @@ std::optional<std::int64_t> Op::user_bound() const {
 
 std::int64_t Op::bound(std::int64_t most, std::string_view unit) const {
   const std::int64_t limit = std::min(most, user_bound().value_or(most));
-  graph_->assume(
-      limit < most
-          ? fmt::format("{} gives at most {} {}, as --bound says", describe(*node_), limit, unit)
-          : fmt::format("upper bound: {} is counted with the most {} that it can give; --bound {}=N tightens it",
-                        node_->op, unit, node_->op));
+  if (limit < most) {
+    graph_->assume_of_node(fmt::format("{} gives at most {} {}, as --bound says", describe(*node_), limit, unit));
+  } else {
+    graph_->assume(fmt::format("upper bound: {} is counted with the most {} that it can give; --bound {}=N tightens it",
+                               node_->op, unit, node_->op));
+  }
   return limit;
 }
 

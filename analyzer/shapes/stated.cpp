@@ -90,7 +90,8 @@ void apply_stored_shapes(const Op& op) {
     op.set(slot, stored.dtype, shape);
   }
   op.node().unchecked = true;
-  graph.assume(fmt::format("operator {} is unknown; its results have the shapes stored in the file", op.node().op));
+  graph.assume_of_node(
+      fmt::format("operator {} is unknown; its results have the shapes stored in the file", op.node().op));
 }
 
 }  // namespace onnx_mem

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "analyzer/ir/text.h"
 #include "app/report/phrases.h"

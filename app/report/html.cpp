@@ -23,8 +23,14 @@ constexpr std::string_view kChartScript =
 // JSON may spell any character as an escape, so no name in it can close the element that holds it.
 std::string inert(const std::string& json) {
   std::string text;
-  for (const char letter : json)
-    text += letter == '<' || letter == '>' || letter == '&' ? fmt::format("\\u{:04x}", letter) : std::string(1, letter);
+  text.reserve(json.size());
+  for (const char letter : json) {
+    if (letter == '<' || letter == '>' || letter == '&') {
+      text += fmt::format("\\u{:04x}", letter);
+    } else {
+      text += letter;
+    }
+  }
   return text;
 }
 

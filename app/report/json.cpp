@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "app/report/phrases.h"
@@ -28,7 +30,9 @@ Json array_of(const std::vector<T>& items, Convert convert) {
 }
 
 // ASCII only, so that no name from a model reaches a terminal as a control character.
-std::string dump(const Json& json) { return json.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n"; }
+std::string compact(const Json& json) { return json.dump(-1, ' ', true, Json::error_handler_t::replace); }
+
+std::string dump(const Json& json) { return compact(json) + "\n"; }
 
 Json tensor_json(const TensorRow& row) {
   Json json{{"name", row.name},          {"dtype", name_of(row.type.dtype)},
@@ -111,8 +115,8 @@ Json alternative_json(const Result& result, const Alternative& alternative) {
 
 Json result_json(const Result& result) {
   const Scenario& scenario = result.scenario;
-  Json inputs = Json::object();
-  for (const NamedShape& input : result.inputs) inputs[input.name] = input.shape;
+  Json::object_t inputs;
+  for (const NamedShape& input : result.inputs) inputs.emplace_back(input.name, input.shape);
   Json at_peak;
   Json timeline;
   for (const Role role : {Role::Weight, Role::Activation, Role::Gradient, Role::Optimizer}) {
@@ -158,7 +162,8 @@ Json result_json(const Result& result) {
   if (result.host) json["host"] = host_json(*result.host);
   if (!result.buffers.empty()) {
     timeline["nodes"] = result.step_names;
-    json.update({{"timeline", timeline}, {"buffers", array_of(result.buffers, tensor_json)}});
+    json["timeline"] = std::move(timeline);
+    json["buffers"] = array_of(result.buffers, tensor_json);
   }
   return json;
 }
@@ -169,10 +174,13 @@ std::string findings_json(const Findings& findings) {
   const auto failure_json = [](const Failure& failure) {
     return Json{{"model", failure.model}, {"message", failure.message}, {"help", failure.help}};
   };
-  return dump({{"schema", kSchema},
-               {"results", array_of(findings.results, result_json)},
-               {"errors", array_of(findings.failures, failure_json)},
-               {"notes", findings.notes}});
+  // One result at a time, since a tree of JSON takes ten times the memory of its text.
+  std::string text = fmt::format(R"({{"schema":{},"results":[)", kSchema);
+  for (const Result& result : findings.results) text += (text.back() == '[' ? "" : ",") + compact(result_json(result));
+  text += fmt::format(R"(],"errors":{},"notes":{}}})", compact(array_of(findings.failures, failure_json)),
+                      compact(findings.notes));
+  text += '\n';
+  return text;
 }
 
 std::string advice_json(const Advice& advice) {

@@ -221,6 +221,14 @@ TEST(Bounds, CoverEveryDataDependentOperator) {
   EXPECT_EQ(y_of("float[9] x, int64[1] end", "int64[1] start = {0}", "y = Slice(x, start, end)"), "at most 9");
 }
 
+TEST(Bounds, OfManyNodesAreNotAllListed) {
+  std::string nodes;
+  for (int index = 0; index < 80; ++index) nodes += "y" + std::to_string(index) + " = NonZero(x) ";
+  const Strings said = shaped("g (float[8] x) => (y0) {" + nodes + "}", "--bound NonZero=2").assumptions;
+  EXPECT_EQ(said.size(), 51);
+  EXPECT_TRUE(mentions(said.back(), {"more assumptions"}));
+}
+
 TEST(Bounds, SurviveShapeArithmetic) {
   EXPECT_EQ(y_of("float[8] x", "", "at = NonZero(x)  size = Shape(at)  y = ConstantOfShape(size)"), "at most 1x8");
 }

@@ -39,7 +39,7 @@ void Retargeter::adapt_resize() {
     } else if (own.from % before[axis] == 0) {
       sizes[axis] = own.to / (own.from / before[axis]);
     } else if (own.varies()) {
-      graph_->assume(fmt::format("{} keeps its fixed output size", describe(node())));
+      graph_->assume_of_node(fmt::format("{} keeps its fixed output size", describe(node())));
     }
   }
   replace(3, "", sizes);
