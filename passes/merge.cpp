@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include <algorithm>
-
 namespace onnx_mem {
 
 Graph merge(std::vector<Graph> members) {
