@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <boost/unordered/unordered_flat_map.hpp>
-#include <unordered_set>
 
 #include "analyzer/ir/limits.h"
 #include "analyzer/ir/operators.h"
-#include "analyzer/ir/text.h"
 #include "analyzer/shapes/fold.h"
 #include "analyzer/shapes/rules/rules.h"
 #include "analyzer/shapes/stated.h"

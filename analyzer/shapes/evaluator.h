@@ -17,7 +17,6 @@ class Evaluator {
 
  private:
   void apply_rule(const Op& op);
-
   [[nodiscard]] std::string remedy_for_unknown(TensorId id) const;
 
   Graph* graph_;
