@@ -1,7 +1,6 @@
 #include "devices/catalogue.h"
 
 #include <fmt/format.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
 #include <fstream>
@@ -9,6 +8,7 @@
 
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/text.h"
+#include "devices/toml.h"
 
 namespace onnx_mem {
 namespace {

@@ -188,3 +188,9 @@ def test_files_of_version_1_keep_their_meaning() -> None:
     assert "2 of 2 checks passed" in run("check").stdout
     write_layer("models/net.onnx", 280)
     assert run("check", status=1).stdout.count("over the baseline") == 2
+
+
+@pytest.mark.parametrize("text", ["[[;", "[;]", "é = 1", "a = 1 é"])
+def test_a_stray_character_in_a_config_is_a_syntax_error(text: str) -> None:
+    Path("onnx-mem.toml").write_text(text, encoding="utf-8")
+    assert "onnx-mem.toml: line 1: Error while parsing" in run("check", status=2).stderr

@@ -17,7 +17,3 @@ foreach(name model values config)
 endforeach()
 target_sources(fuzz-model PRIVATE model_mutator.cpp)
 target_link_libraries(fuzz-model PRIVATE ONNX::onnx_proto protobuf::libprotobuf)
-
-# toml++ 3.4 marks a branch of its test for Unicode spaces as unreachable, and letters such as é reach it.
-set_source_files_properties("${PROJECT_SOURCE_DIR}/app/check/config.cpp" TARGET_DIRECTORY app
-  PROPERTIES COMPILE_OPTIONS -fno-sanitize=unreachable)
