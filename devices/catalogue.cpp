@@ -104,7 +104,7 @@ void Catalogue::add(std::string_view text, const std::string& source) {
       if (device.id.empty() || device.capacity == 0)
         throw Error(fmt::format("line {}: a device needs `id` and `usable_mib`", entry.source().begin.line));
       if (device.name.empty()) device.name = device.id;
-      std::erase_if(devices_, [&](const Device& known) { return normalized(known.id) == normalized(device.id); });
+      if (const Device* known = find(device.id)) devices_.erase(devices_.begin() + (known - devices_.data()));
       devices_.push_back(std::move(device));
     }
   } catch (const toml::parse_error& error) {

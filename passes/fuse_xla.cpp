@@ -66,7 +66,7 @@ class Fuser {
       TensorIds written;
       node.for_each_output([&](TensorId id) {
         if ((*graph_)[id].view_of != TensorId::None) return;
-        if (leaves_step_[index_of(id)] || (allowed == 0 && node.op != "MaxPool" && node.phase != Phase::Optimizer)) {
+        if (leaves_step_[index_of(id)]) {
           written.push_back(id);
         } else if (!vanishes(node, id, sources, allowed)) {
           written.push_back(id);

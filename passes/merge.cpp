@@ -2,13 +2,14 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <set>
 
 namespace onnx_mem {
 
 Graph merge(std::vector<Graph> members) {
   if (members.size() == 1) return std::move(members.front());
   Graph merged;
+  std::set<std::string> input_names;
   FileFacts facts{.exporter = members.front().file->exporter};
   for (std::size_t index = 0; index < members.size(); ++index) {
     Graph& member = members[index];
@@ -35,9 +36,8 @@ Graph merge(std::vector<Graph> members) {
         id = merged.inputs[slot];
         continue;
       }
-      const std::string name = merged[id].name.text();
-      if (std::ranges::any_of(merged.inputs, [&](TensorId other) { return merged[other].name.text() == name; }))
-        merged[id].name = fmt::format("{}.{}", prefix, name);
+      Name& name = merged[id].name;
+      if (!input_names.insert(name.text()).second) name = fmt::format("{}.{}", prefix, name);
       merged.inputs.push_back(id);
     }
     const int first_position = merged.nodes.empty() ? 0 : merged.nodes.back().position + 2;

@@ -36,7 +36,6 @@ class Flattener {
 
  private:
   void rename(TensorIds& ids) const {
-    if (renamed_.empty()) return;
     for (TensorId& id : ids) {
       if (const auto found = renamed_.find(id); found != renamed_.end()) id = found->second;
     }
