@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "analyzer/ir/error.h"
@@ -20,6 +21,9 @@ constexpr std::string_view kBuiltIn =
 // PyTorch's CublasHandlePool.cpp.
 constexpr double kHopper = 9.0;
 constexpr Bytes kBlasWorkspaceFromHopper = 32 * kMiB;
+
+// Judged: well above any that exists, and below any that was typed without its point.
+constexpr double kHighestCapability = 20;
 
 std::string normalized(std::string_view id) {
   std::string text = lowercase(id);
@@ -49,6 +53,30 @@ std::string choice(const toml::node& node, std::string_view key, const Strings& 
               fmt::format("use {}", listing(allowed)));
 }
 
+Rates read_rates(const toml::table& table) {
+  Rates rates;
+  for (const auto& [name, value] : table) {
+    const std::string_view key = name.str();
+    if (key == "fp32_tflops") {
+      rates.fp32_tflops = positive(value, key);
+    } else if (key == "half_tflops") {
+      rates.half_tflops = positive(value, key);
+    } else if (key == "gb_per_second") {
+      rates.gb_per_second = positive(value, key);
+    } else if (key == "factor") {
+      rates.factor = positive(value, key);
+    } else if (key == "source") {
+      rates.source = typed<std::string>(value, key);
+    } else {
+      throw Error(fmt::format("line {}: `rates` has no key `{}`", value.source().begin.line, key),
+                  "its keys are fp32_tflops, half_tflops, gb_per_second, factor and source");
+    }
+  }
+  if (rates.fp32_tflops == 0 || rates.half_tflops == 0 || rates.gb_per_second == 0)
+    throw Error(fmt::format("line {}: `rates` needs fp32_tflops, half_tflops and gb_per_second", table.source().begin.line));
+  return rates;
+}
+
 void read_field(Device& device, std::string_view key, const toml::node& value) {
   if (key == "id") {
     device.id = typed<std::string>(value, key);
@@ -60,6 +88,10 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
     device.vendor = lowercase(typed<std::string>(value, key));
   } else if (key == "capability") {
     device.capability = positive(value, key);
+    if (device.capability > kHighestCapability) {
+      throw Error(fmt::format("line {}: no card has compute capability {}", value.source().begin.line, *device.capability),
+                  "write it with its point, as in 7.5");
+    }
   } else if (key == "usable_mib") {
     device.capacity = scaled(kMiB, positive(value, key));
   } else if (key == "blas_mib") {
@@ -78,6 +110,8 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
     device.advised = typed<bool>(value, key);
   } else if (key == "source") {
     device.source = typed<std::string>(value, key);
+  } else if (key == "rates" && value.is_table()) {
+    device.rates = read_rates(*value.as_table());
   } else if (key == "also" && value.is_array()) {
     for (const toml::node& item : *value.as_array()) device.also.push_back(typed<std::string>(item, key));
   } else if (key == "replicas") {
@@ -89,7 +123,7 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
   } else if (key != "like") {
     const Strings keys{"id",     "name",     "kind",    "vendor",          "capability", "usable_mib",
                        "lacks",  "blas_mib", "shared",  "replicas",        "like",       "also",
-                       "source", "advised",  "display", "fused_attention", "notebook",   "replaced_by"};
+                       "source", "advised",  "display", "fused_attention", "notebook",   "replaced_by", "rates"};
     throw Error(fmt::format("line {}: unknown key or wrong type for `{}`", value.source().begin.line, key),
                 fmt::format("{}the keys are {}", suggestion(key, keys), listing(keys, keys.size())));
   }
@@ -134,6 +168,7 @@ void Catalogue::add(std::string_view text, const std::string& source, const Devi
     const toml::array* entries = file["device"].as_array();
     if (entries == nullptr || !entries->is_array_of_tables() || file.size() != 1)
       throw Error("it must hold [[device]] tables and nothing else", "see docs/devices.md");
+    std::set<std::string> ids;
     for (const toml::node& entry : *entries) {
       const toml::table& fields = *entry.as_table();
       Device device = defaults;
@@ -150,6 +185,10 @@ void Catalogue::add(std::string_view text, const std::string& source, const Devi
       for (const auto& [key, value] : fields) read_field(device, key.str(), value);
       if (device.id.empty() || device.capacity == 0)
         throw Error(fmt::format("line {}: a device needs `id` and `usable_mib`", entry.source().begin.line));
+      if (!ids.insert(normalized(device.id)).second) {
+        throw Error(fmt::format("line {}: the id `{}` is used twice", entry.source().begin.line, device.id),
+                    "give each device an id of its own");
+      }
       if (device.name.empty()) device.name = device.id;
       put(std::move(device));
     }

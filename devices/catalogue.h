@@ -12,6 +12,15 @@ namespace onnx_mem {
 // PyTorch 2.16 on PyPI. The build of 2.10 for CUDA 12.8 starts at 7.0.
 constexpr double kOldestCapabilityOfPyTorch = 7.5;
 
+// From a card's data sheet. The rate in half precision is that of dense products that sum in float32.
+struct Rates {
+  double fp32_tflops = 0;
+  double half_tflops = 0;
+  double gb_per_second = 0;
+  double factor = 1;  // how much longer than a GeForce card of the same rates it takes
+  std::string source;
+};
+
 struct Device {
   std::string id;
   std::string name;
@@ -31,6 +40,7 @@ struct Device {
   std::string like;             // the device that this one is another name for
   Strings also;                 // other names that it is sold or printed under
   std::string source;           // of the capacity
+  std::optional<Rates> rates;
   bool advised = true;          // `fit` may offer it
 
   [[nodiscard]] bool is_estimate() const { return source == "estimate"; }

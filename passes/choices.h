@@ -109,6 +109,23 @@ inline constexpr auto kWords<ZeroGrad> =
 // Whether a transformer has Dropout where transformers usually have it.
 enum class UsualDropout : std::uint8_t { Auto, Yes, No };
 
+// Whether peft's prepare_model_for_kbit_training has made all that is not quantized float32.
+enum class Kbit : std::uint8_t { Auto, Prepared, Plain };
+template <>
+inline constexpr auto kWords<Kbit> =
+    std::to_array<Word<Kbit>>({{Kbit::Auto, "auto"}, {Kbit::Prepared, "prepared"}, {Kbit::Plain, "plain"}});
+
+// Whether the sequences of a batch are padded to one length, so that attention needs a mask.
+enum class Batches : std::uint8_t { Auto, Padded, Full };
+template <>
+inline constexpr auto kWords<Batches> =
+    std::to_array<Word<Batches>>({{Batches::Auto, "auto"}, {Batches::Padded, "padded"}, {Batches::Full, "full"}});
+
+// Who runs the training step. transformers' Trainer keeps nothing of the model's outputs but the loss.
+enum class Loop : std::uint8_t { Own, Trainer };
+template <>
+inline constexpr auto kWords<Loop> = std::to_array<Word<Loop>>({{Loop::Own, "own"}, {Loop::Trainer, "trainer"}});
+
 // The releases of PyTorch whose differences are known.
 enum class Release : std::uint8_t { Auto, Older, Newer };
 template <>

@@ -52,6 +52,16 @@ Recipe Recipe::with(Reading reading) const {
     case Reading::Avx512:
       other.deployment.avx512 = true;
       break;
+    case Reading::KbitPrepared:
+      other.training.kbit = Kbit::Prepared;
+      other.precision = Precision::Amp;
+      break;
+    case Reading::PaddedBatches:
+      other.batches = Batches::Padded;
+      break;
+    case Reading::AdapterDropout:
+      other.training.adapter_dropout = true;
+      break;
     case Reading::OlderPyTorch:
       other.release = Release::Older;
       break;

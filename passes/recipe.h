@@ -33,6 +33,7 @@ struct StepOptions {
   bool data_parallel = false;       // gradients are copied into buckets, to be summed across replicas
   std::int64_t notebook_cards = 0;  // that one process drives with nn.DataParallel, which has no buckets
   ZeroGrad zero_grad = ZeroGrad::Auto;
+  Loop loop = Loop::Own;
   bool operator==(const StepOptions&) const = default;
 };
 
@@ -74,6 +75,8 @@ struct Training {
   std::optional<std::int64_t> boxes;  // the most in one image, for a detector
   UsualDropout usual_dropout = UsualDropout::Auto;
   Adapters adapters;
+  std::optional<bool> adapter_dropout;
+  Kbit kbit = Kbit::Auto;
   Parallel parallel;
   StepOptions step;
   bool operator==(const Training&) const = default;
@@ -96,6 +99,9 @@ struct Recipe {
   Mode mode = Mode::Inference;
   Precision precision = Precision::Native;
   Base base = Base::Native;  // how frozen weights are stored
+  bool packs_as_config = false;  // they are quantized as a pretrained model's config says
+  bool as_float16 = false;   // bfloat16 weights are loaded in float16
+  Batches batches = Batches::Auto;
   bool serves = false;       // inference keeps a cache of keys and values
   Release release = Release::Auto;
   RecoverOptions recovery;
@@ -108,9 +114,10 @@ struct Recipe {
   Plan plan;  // what `remat` came to
 
   [[nodiscard]] bool trains() const { return mode == Mode::Train; }
+  [[nodiscard]] bool has_packed_base() const { return packs_as_config || base == Base::Nf4 || base == Base::Int8; }
   // Whether it asks for what only PyTorch's libraries for large models do.
   [[nodiscard]] bool is_for_large_models() const {
-    return base != Base::Native || serves || training.adapters != Adapters() || training.parallel != Parallel() ||
+    return base != Base::Native || packs_as_config || serves || training.adapters != Adapters() || training.parallel != Parallel() ||
            training.loss_chunks > 1;
   }
   void add_group(ParameterGroup group);  // groups that train stay after those that do not

@@ -25,7 +25,8 @@ const Runtime& default_runtime(const Recipe& recipe, const Device& device, bool 
     const Capabilities& can = runtime->capabilities();
     // A host is refused later, and by name, if the runtime that the recipe needs does not run on it.
     if (!can.runs_on(device) && !device.cpu) return false;
-    if (recipe.is_for_large_models() && !device.tpu)
+    // Keras has none of those libraries for training, so the recipe is refused later and not moved to PyTorch.
+    if (recipe.is_for_large_models() && !device.tpu && !(from_keras && recipe.trains()))
       return device.cpu && recipe.serves && recipe.base == Base::Native ? can.serves : can.runs_large_models;
     return !needs_framework || (from_keras ? can.runs_keras : can.runs_framework);
   };

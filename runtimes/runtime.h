@@ -3,6 +3,7 @@
 #include <memory>
 #include <string_view>
 
+#include "devices/speed.h"
 #include "passes/pass.h"
 #include "passes/recipe.h"
 #include "runtimes/demand.h"
@@ -27,6 +28,7 @@ struct Capabilities {
   bool runs_large_models = false;  // it takes a recipe that is_for_large_models()
   bool expands_segments = false;   // it heeds Environment::expandable_segments
   bool serves = false;             // it takes a recipe that serves, also without runs_large_models
+  bool is_timed = false;           // its nodes are kernels whose time is known
   bool has_overview_row = false;   // beside the default runtime's
 
   [[nodiscard]] bool runs_on(const Device& device) const {
@@ -59,6 +61,10 @@ class Runtime : public Sizer {
     return true;
   }
   [[nodiscard]] virtual std::optional<ShareOfTensor> scratch_of(const Graph& /*graph*/, const Node& /*node*/) const {
+    return std::nullopt;
+  }
+  // What a node of the finished graph asks of a card; nothing for a view. Only for a runtime that is timed.
+  [[nodiscard]] virtual std::optional<Launch> launch_of(const Graph& /*graph*/, const Node& /*node*/) const {
     return std::nullopt;
   }
   [[nodiscard]] virtual std::unique_ptr<Demand> demand(Workload workload) const = 0;

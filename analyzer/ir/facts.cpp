@@ -73,6 +73,12 @@ std::string how_to_choose(Reading reading) {
       return fmt::format("one card's name as {}, with {}", setting::kDevice, setting::kReplicas);
     case Reading::Avx512:
       return fmt::format("{} avx512", setting::kSession);
+    case Reading::KbitPrepared:
+      return fmt::format("{} prepared", setting::kKbit);
+    case Reading::PaddedBatches:
+      return fmt::format("{} padded", setting::kBatches);
+    case Reading::AdapterDropout:
+      return fmt::format("{} 0.05", setting::kLoraDropout);
     case Reading::TrainingBuffers:
       return fmt::format("{} train", setting::kBuffers);
   }

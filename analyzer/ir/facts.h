@@ -32,6 +32,9 @@ enum class Reading : std::uint8_t {
   WholeBatch,  // one card gets every replica's samples
   Distributed,
   Avx512,
+  KbitPrepared,
+  PaddedBatches,
+  AdapterDropout,
 };
 
 // Something that an answer rests on.

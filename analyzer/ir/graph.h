@@ -29,6 +29,7 @@ struct Module {
 };
 
 struct Node;
+struct Pretrained;
 struct Script;
 
 // Nodes in the order that they run. A subgraph shares the tensor table of the graph that holds it.
@@ -116,6 +117,7 @@ struct FileFacts {
   Bytes file_bytes = 0;
   // By tensor, each axis as the file states it: its extent, -1 if it is unknown, or a lower number for each name.
   std::vector<std::optional<Ints>> stated_axes;
+  std::shared_ptr<const Pretrained> pretrained;
   std::shared_ptr<const Script> script;  // in place of nodes, where the file is the recording of a whole program
 };
 
@@ -147,6 +149,8 @@ struct Graph : Body {
   Facts facts;
   Bytes offloaded = 0;           // of its state, to the host
   Bytes cached = 0;              // keys and values that outlive the run
+  std::int64_t cached_tokens = 0;  // of all sequences, where the request does not give their number
+  bool is_stretched = false;     // a recording, at a size where its code would have run otherwise
   const Sizer* sizer = nullptr;  // the runtime's, once its passes have begun
 
   Tensor& operator[](TensorId id) { return tensors[index_of(id)]; }

@@ -7,6 +7,7 @@
 
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/limits.h"
+#include "analyzer/ir/pretrained.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/load/exporters.h"
 
@@ -42,6 +43,31 @@ bool only_serves_others(const Node& node) {
   return is_elementwise(node.op) || one_of(node.op, {OpId::ShapeOf, OpId::Concat, OpId::Squeeze});
 }
 
+Pretrained::Lengths lengths_from(const Json& pair) {
+  return {pair.at(0).get<std::int64_t>(), pair.at(1).is_null() ? INT64_MAX : pair.at(1).get<std::int64_t>()};
+}
+
+Pretrained pretrained_from(const Json& stored) {
+  Pretrained model{.loader = stored.at("loader").get<std::string>(),
+                   .has_adapters = stored.at("has_adapters").get<bool>(),
+                   .takes_padding = stored.at("takes_padding").get<bool>(),
+                   .takes_checkpoints = stored.at("takes_checkpoints").get<bool>(),
+                   .takes_liger = stored.at("takes_liger").get<bool>(),
+                   .is_approximate = stored.at("is_approximate").get<bool>(),
+                   .recorded_for = lengths_from(stored.at("recorded_for"))};
+  // Advice prints the loader as code.
+  if (!std::ranges::all_of(model.loader, [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; }))
+    refuse("the loader is not the name of a class");
+  for (const auto& [input, pair] : stored.at("limits").items()) model.limits[input] = lengths_from(pair);
+  for (const Json& side : stored.at("resolution")) model.resolution.push_back(side.get<std::int64_t>());
+  if (const Json& packed = stored.at("quantization"); !packed.is_null()) {
+    model.quantization = {packed.at("method").get<std::string>(), packed.at("bits").get<std::int64_t>(),
+                          packed.at("trains").get<bool>(), packed.at("least_capability").get<double>(),
+                          packed.at("bytes").get<std::map<std::string, Bytes>>()};
+  }
+  return model;
+}
+
 class Reader {
  public:
   Reader(const Json& hints, Graph& graph, FileFacts& file) : hints_(&hints), graph_(&graph), file_(&file) {
@@ -65,6 +91,8 @@ class Reader {
       file_->compiled = among<Compiled>({{"default", Compiled::Default}, {"cuda-graphs", Compiled::CudaGraphs}},
                                         hints_->at("compiled"));
     }
+    if (hints_->contains("pretrained"))
+      file_->pretrained = std::make_shared<const Pretrained>(pretrained_from(hints_->at("pretrained")));
     read_calls();
     for (const Json& note : hints_->at("notes")) graph_->facts.record(Basis::Guess, note.get<std::string>());
   }
@@ -178,7 +206,11 @@ class Reader {
 void apply_hints(const onnx::ModelProto& model, Graph& graph, FileFacts& file) {
   const std::string_view text = metadata(model, "onnx_mem.hints");
   if (text.empty()) {
-    if (std::ranges::count(graph.nodes, OpId::Recorded, &Node::op) > 0) refuse("the file has lost them");
+    // Tools that rewrite a file keep its opsets or its nodes' metadata, and drop the model's.
+    const bool was_recorded =
+        std::ranges::any_of(model.opset_import(), [](const auto& opset) { return opset.domain() == "onnx_mem"; }) ||
+        std::ranges::any_of(model.graph().node(), [](const auto& node) { return !metadata(node, "onnx_mem").empty(); });
+    if (was_recorded) refuse("the file has lost them");
     return;
   }
   try {

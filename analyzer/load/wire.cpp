@@ -191,7 +191,7 @@ void reject_other_formats(ByteSource& source) {
   }
   if (head.starts_with("PK\x03\x04") || (head[0] == '\x80' && head[1] >= 2 && head[1] <= 5)) {
     throw Error("the file is a zip or pickle archive, such as a PyTorch checkpoint, not an ONNX model",
-                "export the model with torch.onnx.export, or call onnx_mem.from_torch");
+                "give the script that trains it to `onnx-mem run`, or export the model with torch.onnx.export");
   }
   if (head.starts_with("\x89HDF") || head.starts_with("GGUF") || head.substr(8).starts_with("{\"") ||
       head.substr(4).starts_with("TFL3") || head.substr(4).starts_with("ORTM")) {

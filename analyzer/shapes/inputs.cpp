@@ -7,6 +7,7 @@
 
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/limits.h"
+#include "analyzer/ir/pretrained.h"
 #include "analyzer/ir/text.h"
 
 namespace onnx_mem {
@@ -53,13 +54,16 @@ class Binder {
     apply_symbols();
     apply_batch();
     follow_fixed_inputs();
+    if (pretrained() != nullptr) follow_text();
     apply_example_sizes();
     require_everything_bound();
+    if (pretrained() != nullptr) check_lengths();
     for (const auto& [name, values] : request_->values) give_values(find(name), values);
     return std::move(bound_);
   }
 
  private:
+  [[nodiscard]] const Pretrained* pretrained() const { return model_->file->pretrained.get(); }
   Shape& shape(std::size_t input) { return bound_.types[input].shape; }
   [[nodiscard]] bool has_rank(std::size_t input) const {
     return model_->file->declared.at(model_->inputs[input]).dims.has_value();
@@ -131,6 +135,12 @@ class Binder {
       bound_.is_volume = dims.size() == 5;
     }
     if (!request_->resolution) return;
+    if (pretrained() != nullptr && !pretrained()->resolution.empty()) {
+      if (request_->resolution->sides() == pretrained()->resolution) return;
+      throw Error(fmt::format("the model was exported for {} {}", setting::kResolution,
+                              onnx_mem::to_text(pretrained()->resolution)),
+                  "ask for one resolution at a time");
+    }
     if (!bound_.height)
       throw Error(fmt::format("{} needs an image input, and the model has none", setting::kResolution),
                   fmt::format("use {} or {}", setting::kInput, setting::kDim));
@@ -158,8 +168,11 @@ class Binder {
     for (std::size_t input = 0; input < dims_.size(); ++input) {
       const TensorType& type = bound_.types[input];
       if (type.kind != Kind::Tensor) continue;
-      const bool holds_ids = dims_[input].size() == 2 && one_of(name_of(type.dtype), {"int32", "int64"});
-      if (holds_ids && !bound_.sequence) bound_.sequence = {input, 1};
+      // Multiple choice has a sequence for each answer.
+      const bool has_choices = dims_[input].size() == 3 && contains(names_[input], "ids");
+      const bool holds_ids =
+          (dims_[input].size() == 2 || has_choices) && one_of(name_of(type.dtype), {"int32", "int64"});
+      if (holds_ids && !bound_.sequence) bound_.sequence = {input, dims_[input].size() - 1};
       const bool is_cache = dims_[input].size() == 4 && contains(lowercase(names_[input]), "past");
       if (is_cache && !bound_.past) bound_.past = {input, 2};
     }
@@ -192,7 +205,8 @@ class Binder {
       const bool is_like_ids = dims == ids && !given_[input];
       if (is_mask) set_extent(input, 1, all);
       if (is_cache) set_extent(input, 2, all - fresh);
-      if (!is_mask && (is_like_ids || input == bound_.sequence->input)) set_extent(input, 1, fresh);
+      if (!is_mask && (is_like_ids || input == bound_.sequence->input))
+        set_extent(input, bound_.sequence->axis, fresh);
     }
   }
 
@@ -295,6 +309,33 @@ class Binder {
     for (std::size_t input = 1; input < dims_.size(); ++input) {
       if (given_[0] && !given_[input] && bound_.types[input].kind == Kind::Tensor && dims_[input] == dims_[0])
         shape(input) = shape(0);
+    }
+  }
+
+  // A decoder's labels are as long as the encoder's text, as far as the decoder's positions go.
+  void follow_text() {
+    if (!bound_.sequence || bound_.extent(*bound_.sequence) == kUnbound) return;
+    const auto labels = static_cast<std::size_t>(std::ranges::find(names_, "labels") - names_.begin());
+    if (labels == names_.size() || shape(labels).size() != 2 || shape(labels)[1] != kUnbound) return;
+    const auto limit = pretrained()->limits.find("labels");
+    shape(labels)[1] =
+        std::min(bound_.extent(*bound_.sequence), limit != pretrained()->limits.end() ? limit->second.most : INT64_MAX);
+  }
+
+  void check_lengths() {
+    for (std::size_t input = 0; input < names_.size(); ++input) {
+      const auto limit = pretrained()->limits.find(names_[input]);
+      if (limit == pretrained()->limits.end() || shape(input).empty()) continue;
+      const std::int64_t length = shape(input).back();
+      const auto [least, most] = limit->second;
+      if (length > most) {
+        throw Error(fmt::format("`{}` has {} tokens, and the model has only {} positions", names_[input], length, most),
+                    fmt::format("use {} {} or fewer", setting::kTokens, most));
+      }
+      if (length < least) {
+        throw Error(fmt::format("`{}` has {} tokens, and its image alone takes {}", names_[input], length, least - 1),
+                    fmt::format("use {} {} or more, or a lower {}", setting::kTokens, least, setting::kResolution));
+      }
     }
   }
 

@@ -84,6 +84,7 @@ void note_branch(const Op& op) {
   if (op.scalar(0) != 0) return;
   op.require(op.attributes().integer("refuses") == 0,
              "{} was recorded with a size as a constant; export again at this size", op.attributes().text("where"));
+  op.graph().is_stretched = true;
   op.graph().facts.record_of_node(
       Basis::Guess, fmt::format("at this size the code of {} takes another branch than the one counted; for an exact "
                                 "figure, export at this size",
@@ -158,6 +159,7 @@ void stretch_to_batch(Graph& graph, std::int64_t recorded, std::int64_t batch) {
     tensor.values.reset();
     static_cast<void>(tensor.bytes());  // it may overflow
   }
+  graph.is_stretched = true;
   graph.facts.record(Basis::Guess, fmt::format("the step was recorded for a batch of {} only; every activation is "
                                                "taken to grow in step with the batch",
                                                recorded));

@@ -37,6 +37,7 @@ struct SizeRequest {
   std::map<std::string, std::int64_t> bounds;  // by node, output or operator name
   std::vector<NamedShape> output_shapes;       // of nodes that no rule can size
   bool strict = false;
+  std::string task;  // of a pretrained model, in place of the one that its config names
   bool operator==(const SizeRequest&) const = default;
 };
 

@@ -70,10 +70,11 @@ bool is_about(const Records::value_type& entry, const Scenario& scenario) {
     // Version 1 counted a file from Keras as PyTorch's, unless it was told otherwise.
     Request earlier = scenario.request;
     earlier.from_keras = false;
+    earlier.pretrained.reset();
     return name == version1_name(scenario_on(earlier, scenario.devices.front()));
   }
   const Request request = request_of(settings_from(*recorded.options));
-  return subject_of(scenario_on(request, request.devices.front())) == subject_of(scenario);
+  return subject_of(scenario_on(request, request.devices.front())) == subject_of(scenario.as_asked());
 }
 
 }  // namespace
@@ -85,7 +86,7 @@ const Recorded* find_record(const Records& records, const Scenario& scenario) {
 
 void add_record(Records& records, const OptionValues& options, const Result& result) {
   std::erase_if(records, [&](const auto& entry) { return is_about(entry, result.scenario); });
-  const OptionValues deciding = deciding_options(options, result.scenario);
+  const OptionValues deciding = deciding_options(options, result.scenario.as_asked());
 
   records[printable(fmt::format("{}", fmt::join(spelled(deciding), " ")))] = {result.peak(), modules_of(result),
                                                                               deciding};

@@ -54,9 +54,9 @@ Outcome judge_budget(Session& session, const Settings& settings, const Result& r
   Outcome outcome{result.model, result.label, Status::Pass, result.peak()};
   Strings& lines = outcome.lines;
   bool too_large = false;
-  if (settings.limit && result.peak() > *settings.limit) {
+  if (settings.limit && result.highest_peak() > *settings.limit) {
     too_large = true;
-    lines.push_back(fmt::format("the peak is over the limit of {}", excess(result.peak(), *settings.limit)));
+    lines.push_back(fmt::format("the peak is over the limit of {}", excess(result.highest_peak(), *settings.limit)));
     if (const std::int64_t batch = batch_within(session, result, *settings.limit); batch > 0)
       lines.push_back(fmt::format("would pass: {} {}", setting::kBatch, batch));
   }

@@ -146,7 +146,7 @@ class Checker {
     if (!request.devices_chosen) request.devices.resize(1);
     // An automatic plan is made for the first device, and has to hold on all.
     if (request.recipe.remat == Remat::Auto) std::ranges::stable_sort(request.devices, {}, &Device::capacity);
-    Session session(open_models({model}), settings.size);
+    Session session = open_models({model}, settings);
     for (const Scenario& scenario : scenarios_of(session.adapted(request))) {
       const Result result = analyze(session, scenario, Detail::Verdicts);
       const Recorded* recorded = known != nullptr ? find_record(*known, scenario) : nullptr;

@@ -14,8 +14,7 @@ struct Invocation {
   Strings program;  // of `run`: the script, or -m and a module; then its arguments
 };
 
-// An Error names the file that cannot be opened.
-Sources open_models(const Strings& paths);
+Session open_models(const Strings& names, const Settings& settings);
 // The scenario of a command that is about one device: the first.
 Scenario first_scenario(Request request);
 

@@ -2,6 +2,7 @@
 
 #include "analyzer/ir/error.h"
 #include "app/commands/commands.h"
+#include "app/commands/models.h"
 #include "app/commands/output.h"
 #include "app/report/report.h"
 
@@ -53,8 +54,12 @@ Exit run_compare(const Invocation& invocation) {
     for (const SizeRequest& size : sizes) {
       show_progress(fmt::format("{} of {}: {}", ++done, subjects.size() * sizes.size(), models.front()));
       try {
-        if (session) session->resize(size);
-        if (!session) session.emplace(open_models(models), size);
+        // A pretrained model may need another export at each size.
+        if (session && !session->pretrained()) {
+          session->resize(size);
+        } else {
+          session = open_models(models, size, settings.trusts_remote_code);
+        }
         Request sized = session->adapted(request);
         sized.size = size;
         add_comparison(*session, sized, first_detail, detail, findings);

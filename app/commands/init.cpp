@@ -48,7 +48,7 @@ Exit run_init(const Invocation& invocation) {
     text += fmt::format("\n[[model]]\npath = {}\n{}", toml_string(config.relative(model)),
                         options_as_toml(invocation.options));
     try {
-      Session session(open_models({model}), settings.size);
+      Session session = open_models({model}, settings);
       const Result result = analyze(session, first_scenario(session.adapted(request_of(settings))), Detail::Verdicts);
       if (!result.exact && !settings.allow_inexact) text += "allow-inexact = true  # some sizes depend on the data\n";
       if (settings.limit || !settings.device_names.empty()) continue;

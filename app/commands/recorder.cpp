@@ -74,7 +74,7 @@ std::optional<std::string> record(const Recording& recording) {
   const fs::path output = folder.file("recording.onnx");
   const fs::path request = folder.file("request.json");
   write_atomically(request, request_json(recording, output).dump(-1, ' ', true, Json::error_handler_t::replace));
-  const std::optional<int> status = run_python_module("onnx_mem._torch.run", request.string()).status;
+  const std::optional<int> status = run_python_module("onnx_mem._torch.run", {request.string()}).status;
   if (status == kInterrupted) throw Interrupted();
   if (status == kScriptFailed) return std::nullopt;
   const std::ifstream file(output, std::ios::binary);

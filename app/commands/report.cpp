@@ -11,7 +11,7 @@ namespace {
 Exit run_dump(const Invocation& invocation) {
   const Settings settings = single_size_settings(invocation.options);
   require_format(settings, {Format::Text});
-  Session session(open_models(invocation.models), settings.size);
+  Session session = open_models(invocation.models, settings);
   std::string text;
   for (const std::string& line : dump_after(session, session.adapted(request_of(settings)), settings.dump_after))
     text += printable(line) + "\n";
@@ -42,7 +42,7 @@ Exit run_report(const Invocation& invocation) {
   if (!settings.dump_after.empty()) return run_dump(invocation);
   if (is_sweep(settings)) return run_compare(invocation);
   require_format(settings, {Format::Text, Format::Json, Format::Markdown, Format::Csv, Format::Html});
-  Session session(open_models(invocation.models), settings.size);
+  Session session = open_models(invocation.models, settings);
   const Detail detail =
       session.script() != nullptr ? std::max(detail_for(settings), Detail::Batches) : detail_for(settings);
   deliver(settings, render(survey(session, session.adapted(request_of(settings)), detail), settings));

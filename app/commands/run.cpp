@@ -66,7 +66,7 @@ void check_outputs(const Settings& settings, const std::string& script) {
   if (!fs::exists(settings.save, ignored)) return;
   bool is_recording = false;
   try {
-    is_recording = Session(open_models({settings.save}), {}).script() != nullptr;
+    is_recording = open_models({settings.save}, Settings()).script() != nullptr;
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): whatever it is, it is no recording
   }
   if (!is_recording)

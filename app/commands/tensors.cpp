@@ -7,7 +7,7 @@ namespace onnx_mem {
 Exit run_tensors(const Invocation& invocation) {
   const Settings settings = single_size_settings(invocation.options);
   require_format(settings, {Format::Text, Format::Json, Format::Markdown, Format::Csv});
-  Session session(open_models(invocation.models), settings.size);
+  Session session = open_models(invocation.models, settings);
   const auto rows = list_tensors(session, first_scenario(session.adapted(request_of(settings))));
   deliver(settings, settings.format == Format::Json
                         ? tensors_json(rows, session.shaped(session.batch()).facts.statements())

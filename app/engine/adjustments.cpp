@@ -11,7 +11,7 @@ namespace {
 
 bool has_bfloat16(const Device& device) { return std::ranges::count(device.lacks, "bf16") == 0; }
 
-std::string keras_code(Setting changed, const std::string& value, const Device& device) {
+std::string keras_line(Setting changed, const std::string& value, const Device& device) {
   if (changed == setting::kPrecision) {
     const char* policy = value == "amp" ? "mixed_" : "";
     const bool is_bfloat16 = value == "bf16" || (value == "amp" && has_bfloat16(device));
@@ -27,37 +27,11 @@ std::string keras_code(Setting changed, const std::string& value, const Device& 
   return changed == setting::kOptimizer && value == "sgd" ? "keras.optimizers.SGD()" : "";
 }
 
-std::string transformers_code(Setting changed, const std::string& value, const Device& device) {
-  const bool is_bfloat16 = value != "fp16" && has_bfloat16(device);
-  const char* half = is_bfloat16 ? "bfloat16" : "float16";
-  if (changed == setting::kPrecision && value == "amp")
-    return fmt::format("TrainingArguments({}=True)", is_bfloat16 ? "bf16" : "fp16");
-  if (changed == setting::kPrecision)
-    return value.ends_with("16") ? fmt::format("from_pretrained(dtype=\"{}\")", half) : "";
-  if (changed == setting::kBatch) return fmt::format("TrainingArguments(per_device_train_batch_size={})", value);
-  if (changed == setting::kAccumulate) return fmt::format("TrainingArguments(gradient_accumulation_steps={})", value);
-  if (changed == setting::kRemat) return "TrainingArguments(gradient_checkpointing=True)";
-  if (changed == setting::kTokens) return fmt::format("tokenizer(text, truncation=True, max_length={})", value);
-  if (changed == setting::kLora) return fmt::format("peft.LoraConfig(r={}, target_modules=\"all-linear\")", value);
-  if (changed == setting::kBase)
-    return fmt::format(
-        R"(BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="{}"))", half);
-  if (changed == setting::kOptimizer) return R"(TrainingArguments(optim="adamw_bnb_8bit"))";
-  if (changed == setting::kLossChunks) return "TrainingArguments(use_liger_kernel=True)";
-  return changed == setting::kShard ? "accelerate launch --use_fsdp --fsdp_version 2" : "";
-}
-
 }  // namespace
 
-Strings code_for(const Adjustments& adjustments, Library library, const Device& device) {
+Strings keras_code(const Adjustments& adjustments, const Device& device) {
   Strings lines;
-  for (const auto& [changed, value, apply] : adjustments) {
-    if (library == Library::Keras) lines.push_back(keras_code(changed, value, device));
-    if (library != Library::Transformers) continue;
-    // The number of devices follows the sharding, and belongs to its command.
-    if (changed == setting::kReplicas && !lines.empty()) lines.back() += " --num_processes " + value;
-    lines.push_back(transformers_code(changed, value, device));
-  }
+  for (const auto& [changed, value, apply] : adjustments) lines.push_back(keras_line(changed, value, device));
   std::erase(lines, "");
   return lines;
 }

@@ -31,8 +31,7 @@ Adjustment to_replicas(std::int64_t count);
 Adjustment to_train_only(const std::string& path);
 Adjustment to_expand_segments();
 
-enum class Library : std::uint8_t { None, Keras, Transformers };
-// What to write in a library for the same change, or nothing where it has no word for it.
-Strings code_for(const Adjustments& adjustments, Library library, const Device& device);
+// The same changes in Keras, as far as it has words for them.
+Strings keras_code(const Adjustments& adjustments, const Device& device);
 
 }  // namespace onnx_mem

@@ -10,6 +10,7 @@
 #include "app/engine/axis.h"
 #include "app/engine/deployment_advice.h"
 #include "app/engine/script_request.h"
+#include "app/engine/trainer_recipe.h"
 
 namespace onnx_mem {
 namespace {
@@ -22,12 +23,32 @@ constexpr std::int64_t kShortestContext = 512;  // that is worth advising
 constexpr std::int64_t kLossChunks = 8;
 constexpr std::int64_t kMostReplicas = 64;
 
-std::string cost_of(const RematResult& remat) {
-  const std::string checkpoints = counted(std::ssize(remat.plan), "checkpoint");
-  const double percent = 100 * remat.recompute_fraction;
-  if (percent >= 1) return fmt::format("{}, and {:.0f}% of the forward pass runs twice", checkpoints, percent);
-  return fmt::format("{} around cheap operators, which move {} again", checkpoints,
-                     format_bytes(remat.recomputed_bytes));
+enum class Library : std::uint8_t { None, Keras, Transformers };
+
+std::string cost_of(const Result& result) {
+  const RematResult& remat = result.remat;
+  std::string checkpoints = counted(std::ssize(remat.plan), "checkpoint");
+  if (result.devices.front().step_seconds) return checkpoints;  // the time says the rest
+  return fmt::format("{}; {:.0f}% of the forward FLOPs run twice, and move {}", checkpoints,
+                     100 * remat.recompute_fraction, format_bytes(remat.recomputed_bytes));
+}
+
+Consequence consequence_of(const Adjustments& adjustments, bool trains) {
+  using namespace setting;
+  Consequence worst = Consequence::SameResult;
+  for (const auto& [changed, value, apply] : adjustments) {
+    if (changed == kDevice || changed == kReplicas) return Consequence::OtherHardware;
+    const bool is_rounding = value == "amp" || (!trains && one_of(value, {"fp16", "bf16"}));
+    if ((changed == kPrecision && !is_rounding) || changed == kResolution || changed == setting::kTokens || changed == kLora ||
+        changed == kBase || changed == kOptimizer || changed == kTrainable)
+      worst = Consequence::OtherResult;
+  }
+  return worst;
+}
+
+std::optional<double> seconds_per_sample(const Result& result) {
+  const std::optional<double> seconds = result.devices.front().step_seconds;
+  return seconds > 0 ? std::optional(seconds.value_or(0) / static_cast<double>(result.batch.value_or(1))) : std::nullopt;
 }
 
 bool has_batch_statistics(const Graph& graph) {
@@ -56,7 +77,8 @@ class Adviser {
     advice_.result = analyze(session, scenarios_of(request).front(), Detail::Batches);
     const Capabilities& can = advice_.result.scenario.runtime->capabilities();
     if (request.from_keras && can.runs_keras) library_ = Library::Keras;
-    if (can.runs_large_models && session.is_language_model()) library_ = Library::Transformers;
+    const bool is_of_transformers = request.pretrained ? !request.pretrained->loader.empty() : session.is_language_model();
+    if (can.runs_large_models && recipe().trains() && is_of_transformers) library_ = Library::Transformers;
   }
 
   Advice run() {
@@ -66,8 +88,8 @@ class Adviser {
       without_cost();
       if (advice_.result.script) {
         for_script(*advice_.result.script);
-      } else if (recipe().trains() && library_ == Library::Transformers) {
-        for_language_model();
+      } else if (library_ == Library::Transformers) {
+        for_transformers();
       } else if (recipe().trains()) {
         for_training();
       } else {
@@ -77,7 +99,9 @@ class Adviser {
         offer({to(*advice_.max_resolution)}, "a lower resolution", "less detail");
       if (may_change(Lever::Hardware)) larger_device();
     }
-    std::ranges::stable_sort(advice_.remedies, {}, &Remedy::verdict);
+    std::ranges::stable_sort(advice_.remedies, {}, [](const Remedy& remedy) {
+      return std::tuple(remedy.verdict, remedy.effect, remedy.time_ratio.value_or(HUGE_VAL));
+    });
     session_->resize(size_);
     return std::move(advice_);
   }
@@ -96,10 +120,31 @@ class Adviser {
     return session_->recovered(batch_, recipe().recovery);
   }
 
-  // Nothing, where the model refuses the size.
-  std::optional<Result> with(const Adjustments& adjustments, Detail detail = Detail::Verdicts) {
+  [[nodiscard]] Request changed_by(const Adjustments& adjustments) const {
     Request changed = request();
     for (const Adjustment& adjustment : adjustments) adjustment.apply(changed);
+    return changed;
+  }
+
+  // A change with what has to go with it: a type that the card has, and all that its code settles.
+  [[nodiscard]] Adjustments completed(Adjustments adjustments) const {
+    const auto sets = [&](Setting name) { return std::ranges::count(adjustments, name, &Adjustment::setting) > 0; };
+    if (advice_.result.devices.front().lacks == "bf16" && may_change(Lever::Types) && !advice_.result.script &&
+        !sets(setting::kPrecision) && !sets(setting::kDevice))
+      adjustments.push_back(to(recipe().trains() ? Precision::Amp : Precision::Fp16));
+    if (library_ != Library::Transformers) return adjustments;
+    const Request changed = changed_by(adjustments);
+    std::ranges::move(settled_by_recipe(scenario_on(changed, changed.devices.front())), std::back_inserter(adjustments));
+    return adjustments;
+  }
+
+  // Nothing, where the model refuses the size.
+  std::optional<Result> with(const Adjustments& adjustments, Detail detail = Detail::Verdicts) {
+    return with_only(completed(adjustments), detail);
+  }
+
+  std::optional<Result> with_only(const Adjustments& adjustments, Detail detail = Detail::Verdicts) {
+    const Request changed = changed_by(adjustments);
     try {
       if (changed.size != session_->size()) session_->resize(changed.size);
       if (const Script* script = session_->script();
@@ -111,25 +156,38 @@ class Adviser {
     }
   }
 
+  [[nodiscard]] Strings code_for(const Adjustments& adjustments, const Result& result) const {
+    if (library_ == Library::Transformers) return trainer_recipe(result.scenario, result.batch.value_or(1), result.tokens);
+    const bool changes_session = std::ranges::count(adjustments, setting::kSession, &Adjustment::setting) > 0;
+    if (runs_in_onnxruntime() && (library_ == Library::None || device().cpu || changes_session))
+      return onnxruntime_code(advice_.result, adjustments);
+    return library_ == Library::Keras ? keras_code(adjustments, device()) : Strings();
+  }
+
   // Lists a change if it improves the verdict, and says whether it fits for certain.
   bool offer(const Adjustments& adjustments, const std::string& description, std::string cost) {
-    const std::optional<Result> result = with(adjustments);
+    Adjustments typed = completed(adjustments);
+    const std::optional<Result> result = with_only(typed);
     if (!result) return false;
     const DeviceResult& fit = result->devices.front();
     const bool lacks_more =
         !fit.lacks.empty() && (fit.lacks != advice_.result.devices.front().lacks || fit.device.id != device().id);
     if (fit.verdict >= advice_.result.devices.front().verdict || lacks_more) return false;
-    if (result->remat.plan != advice_.result.remat.plan) cost += (cost.empty() ? "" : "; ") + cost_of(result->remat);
+    if (result->remat.plan != advice_.result.remat.plan) cost += (cost.empty() ? "" : "; ") + cost_of(*result);
     if (cost.empty()) return false;  // a plan that recomputes nothing is no change
+    Remedy remedy{.description = description,
+                  .cost = std::move(cost),
+                  .code = code_for(typed, *result),
+                  .peak = result->peak(),
+                  .required = fit.need.central,
+                  .verdict = fit.verdict,
+                  .effect = consequence_of(typed, recipe().trains())};
+    if (const auto before = seconds_per_sample(advice_.result), after = seconds_per_sample(*result); before && after)
+      remedy.time_ratio = *after / *before;
     // The measurement was of the job before the change, so only its correction is carried over.
-    Adjustments typed = adjustments;
     if (const auto& measured = request().measurement) typed.push_back(to(*measured));
-    const bool is_for_onnxruntime = runs_in_onnxruntime() && (library_ == Library::None || device().cpu ||
-                                                              adjustments.front().setting == setting::kSession);
-    advice_.remedies.push_back(
-        {std::move(typed), description, cost,
-         is_for_onnxruntime ? onnxruntime_code(advice_.result, adjustments) : code_for(adjustments, library_, device()),
-         result->peak(), fit.need.central, fit.verdict});
+    remedy.adjustments = std::move(typed);
+    advice_.remedies.push_back(std::move(remedy));
     return fit.verdict == Verdict::Fits;
   }
 
@@ -150,7 +208,7 @@ class Adviser {
       const std::optional<Result> result = with(tried);
       if (!result || result->devices.front().verdict != Verdict::Fits) continue;
       return offer(tried, also + "a smaller batch, accumulated",
-                   has_batch_statistics(recovered()) ? "slower steps; BatchNorm sees smaller batches" : "slower steps");
+                   has_batch_statistics(recovered()) ? "BatchNorm sees smaller batches" : "more passes for each update");
     }
     return false;
   }
@@ -158,7 +216,9 @@ class Adviser {
   // Changes that leave the result and the speed as they are.
   void without_cost() {
     Adjustments both;
-    if (advice_.result.details.late_zero_grad > 0) {
+    if (library_ == Library::Transformers) {
+      if (!completed({}).empty() && offer({}, "as in this recipe", "nothing but the code below")) return;
+    } else if (advice_.result.details.late_zero_grad > 0) {
       both.push_back(to(ZeroGrad::Early));
       if (offer(both, "zero_grad() before the forward pass", "one line moves; transformers' Trainer does so already"))
         return;
@@ -194,7 +254,7 @@ class Adviser {
     const bool may_mix = may_change(Lever::Types) && is_unreduced(recipe().precision);
     const bool may_remat = may_change(Lever::Plans) && recipe().remat == Remat::None;
     const Adjustment amp = to(Precision::Amp);
-    const bool mixes = may_mix && offer({amp}, "mixed precision", "16-bit arithmetic; usually faster");
+    const bool mixes = may_mix && offer({amp}, "mixed precision", "16-bit arithmetic");
     // A smaller batch is two numbers in a script, where a plan is a change to the model.
     bool splits = accumulate({}, "");
     if (may_mix && !mixes) splits = accumulate({amp}, "mixed precision and ") || splits;
@@ -215,18 +275,24 @@ class Adviser {
   }
 
   // Each rung keeps those below it, and the climb ends at the first that fits. Sharding is the way round all of them.
-  void for_language_model() {
+  void for_transformers() {
     const Training& training = recipe().training;
+    const Pretrained* model = request().pretrained.get();
     Adjustments kept;
     const auto climb = [&](bool may, Adjustment rung, const std::string& description, const std::string& cost) {
       if (may) kept.push_back(std::move(rung));
       return may && offer(kept, description, cost);
     };
-    const bool has_adapters = training.adapters.rank > 0;
-    const bool may_adapt = may_change(Lever::Adapters) && !has_adapters;
+    const bool has_adapters = training.adapters.rank > 0 || (model != nullptr && model->has_adapters);
+    const bool may_adapt = may_change(Lever::Adapters) && !has_adapters && advice_.result.tokens;
+    const bool may_mix = may_change(Lever::Types) && is_unreduced(recipe().precision);
+    const bool is_float32 = request().native == Precision::Fp32 || recipe().precision == Precision::Fp32;
     accumulate({}, "");
-    bool fits =
-        climb(may_change(Lever::Plans) && recipe().remat == Remat::None, to(Remat::Blocks), "checkpointed layers", "");
+    bool fits = climb(may_mix && is_float32, to(Precision::Amp), "mixed precision", "16-bit arithmetic");
+    if (!fits && !kept.empty()) accumulate(kept, "mixed precision and ");
+    const bool may_remat =
+        may_change(Lever::Plans) && recipe().remat == Remat::None && (model == nullptr || model->takes_checkpoints);
+    fits = fits || climb(may_remat, to(Remat::Blocks), "checkpointed layers", "");
     const Adjustments checkpointed = kept;
     if (const auto tokens = may_change(Lever::Tokens) && !fits ? most_tokens(kept) : std::nullopt;
         tokens >= kShortestContext) {
@@ -234,13 +300,17 @@ class Adviser {
       shorter.push_back(to_tokens(tokens.value_or(0)));
       offer(shorter, "a shorter context", "longer texts are cut");
     }
+    // Beside a 16-bit base, autocast spares each adapter a float32 copy of its input.
+    if (!fits && may_mix && !is_float32 && (may_adapt || has_adapters)) kept.push_back(to(Precision::Amp));
     fits = fits || climb(may_adapt, to_adapters(kUsualRank), "LoRA", "only small adapters learn");
-    const bool may_quantize = (may_adapt || has_adapters) && may_change(Lever::Types) && recipe().base != Base::Nf4;
+    const bool may_quantize = (may_adapt || has_adapters) && may_change(Lever::Types) && recipe().base != Base::Nf4 &&
+                              !recipe().packs_as_config;
     fits = fits || climb(may_quantize, to(Base::Nf4), "QLoRA", "4-bit frozen weights; slower");
     fits = fits || climb(may_change(Lever::State) && is_adam(training.step.optimizer), to(Optimizer::Adam8Bit),
                          "8-bit optimizer state", "needs bitsandbytes");
-    fits = fits || climb(training.loss_chunks == 1 && logits_hold_peak(kept), to_loss_chunks(kLossChunks),
-                         "a loss in chunks", "needs a fused or chunked loss");
+    const bool may_chunk = !fits && model != nullptr && model->takes_liger && training.loss_chunks == 1;
+    fits = fits || climb(may_chunk && logits_hold_peak(kept), to_loss_chunks(kLossChunks), "a loss in chunks",
+                         "needs liger-kernel");
     if (!fits) accumulate(kept, "all of these and ");
     if (may_change(Lever::Sharding) && training.parallel.shard == Shard::None) shard(checkpointed);
   }
@@ -276,7 +346,7 @@ class Adviser {
     const std::int64_t tokens = largest_within(kTokens, device().capacity, [&](std::int64_t length) {
       Adjustments tried = adjustments;
       tried.push_back(to_tokens(length));
-      const std::optional<Result> result = with(tried);
+      const std::optional<Result> result = adjustments.empty() ? with_only(tried) : with(tried);
       return result ? std::optional(result->devices.front().need.sure_on(device().capacity)) : std::nullopt;
     });
     return tokens > 0 ? std::optional(tokens) : std::nullopt;
@@ -343,7 +413,7 @@ class Adviser {
       return Resolution{rounded(asked->height), rounded(asked->width), asked->depth};
     };
     const std::int64_t side = largest_within(kLongerSide, device().capacity, [&](std::int64_t tried) {
-      const std::optional<Result> result = with({to(at(tried))});
+      const std::optional<Result> result = with_only({to(at(tried))});
       return result ? std::optional(result->devices.front().need.sure_on(device().capacity)) : std::nullopt;
     });
     return side > 0 ? std::optional(at(side)) : std::nullopt;
@@ -382,7 +452,7 @@ std::int64_t batch_within(Session& session, const Result& result, Bytes limit) {
         size.batch = tried;
         try {
           session.resize(size);
-          return analyze(session, result.scenario, Detail::Verdicts).peak();
+          return analyze(session, result.scenario, Detail::Verdicts).highest_peak();
         } catch (const Error&) {
           return std::nullopt;
         }

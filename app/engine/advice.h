@@ -21,6 +21,13 @@ inline constexpr auto kWords<Lever> = std::to_array<Word<Lever>>({{Lever::Batch,
                                                                   {Lever::Adapters, "lora"},
                                                                   {Lever::Sharding, "shard"}});
 
+// What a change does besides saving memory and costing time.
+enum class Consequence : std::uint8_t { SameResult, OtherResult, OtherHardware };
+template <>
+inline constexpr auto kWords<Consequence> = std::to_array<Word<Consequence>>({{Consequence::SameResult, "same result"},
+                                                                    {Consequence::OtherResult, "other result"},
+                                                                    {Consequence::OtherHardware, "other hardware"}});
+
 struct Remedy {
   Adjustments adjustments;
   std::string description;
@@ -29,13 +36,15 @@ struct Remedy {
   Bytes peak = 0;
   Bytes required = 0;
   Verdict verdict = Verdict::No;
+  Consequence effect = Consequence::SameResult;
+  std::optional<double> time_ratio;  // for each sample, over the time of the job as it was asked
 };
 
 struct Advice {
   Result result;                             // as asked
   std::optional<Resolution> max_resolution;  // with the verdict "fits", at this batch
   std::optional<std::int64_t> max_tokens;
-  std::vector<Remedy> remedies;  // those that fit, then those that are tight; the cheapest first
+  std::vector<Remedy> remedies;  // those that fit, then those that are tight; by their effect, and the quickest first
 
   [[nodiscard]] bool fits() const { return result.devices.front().verdict == Verdict::Fits; }
   [[nodiscard]] bool can_fit() const;

@@ -7,6 +7,7 @@
 #include "analyzer/memory/cost.h"
 #include "app/engine/breakdown.h"
 #include "app/engine/calibration.h"
+#include "app/engine/loading.h"
 #include "app/engine/remat_choice.h"
 #include "app/engine/result.h"
 #include "app/engine/verdicts.h"
@@ -31,6 +32,7 @@ void record_scenario(const Scenario& scenario, const Graph& graph, Facts& facts)
                                           measured->peak > 0 ? " to a measured " + format_bytes(measured->peak) : "",
                                           setting::kCalibrate, to_text(*measured)));
   }
+  record_loading(scenario, facts);
   facts.record(scenario.request.facts);
 }
 
@@ -73,7 +75,10 @@ void describe_model(Session& session, const Graph& graph, Result& result) {
       std::ranges::any_of(shaped.nodes, is_attention))
     result.facts.record(
         Basis::Guess, "Attention operators run as fused kernels; one that falls back also needs its matrix of scores");
-  result.cache_per_token = graph.cached / std::max<std::int64_t>(session.batch() * result.tokens.value_or(1), 1);
+  const std::int64_t tokens = graph.cached_tokens > 0 && !session.inputs().past
+                                  ? graph.cached_tokens
+                                  : session.batch() * result.tokens.value_or(1);
+  result.cache_per_token = graph.cached / std::max<std::int64_t>(tokens, 1);
   result.flops = flops_of(shaped);
   const Graph& recovered = session.recovered(session.batch(), scenario.recipe.recovery);
   const ParameterCounts counts = scenario.trains() ? count_parameters(recovered, scenario.recipe.training)
@@ -106,6 +111,7 @@ void count_recomputation(const Graph& step, Result& result) {
 Result analyze(Session& session, const Scenario& asked, Detail detail) {
   const Scenario scenario = calibrated(session, asked);
   Result result{.model = session.name(), .scenario = scenario, .label = scenario.label(session.native_precision())};
+  result.row = scenario.as_asked().label(session.native_precision());
   result.remat = choose_remat(session, scenario, detail);
   const Scenario planned = scenario.with(result.remat.plan);
   Families families = families_of(session, planned);
@@ -118,7 +124,7 @@ Result analyze(Session& session, const Scenario& asked, Detail detail) {
   break_down(graph, estimator.demand().workload().buffers, detail, result);
   if (session.script() != nullptr) {
     const ScriptReport& script = result.script.emplace(report_script(session, estimator, result.timeline));
-    result.label = "whole program";
+    result.label = result.row = "whole program";
     result.parameters = script.parameters;
     result.trainable_parameters = script.trainable_parameters;
   } else {

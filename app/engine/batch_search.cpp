@@ -62,6 +62,11 @@ std::int64_t BatchSearch::largest(const Device& device) {
   });
 }
 
+std::optional<double> BatchSearch::samples_per_second(std::int64_t batch, const Device& device) {
+  const std::optional<double> seconds = estimator_->step_seconds(batch, device);
+  return seconds > 0 ? std::optional(static_cast<double>(batch) / seconds.value_or(1)) : std::nullopt;
+}
+
 std::int64_t BatchSearch::safe(const Device& device) {
   const bool fragments = estimator_->scenario().runtime->capabilities().fragments;
   std::map<std::int64_t, std::optional<Bytes>> known;

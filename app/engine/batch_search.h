@@ -16,6 +16,7 @@ class BatchSearch {
   // A batch whose central figure is within the capacity, while that of the next is not; or 0. Fragmentation does not
   // grow evenly, so there may be several.
   std::int64_t largest(const Device& device);
+  std::optional<double> samples_per_second(std::int64_t batch, const Device& device);
 
  private:
   std::int64_t search(const Device& device, double usual_share, Bytes Requirement::* end, const NeedAt& need_at);

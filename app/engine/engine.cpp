@@ -62,7 +62,8 @@ class Rows {
     Request half = inference;
     half.precision = Precision::Fp16;
     if (adds_half) add(half);
-    if (request_->runtime != nullptr || request_->precision == Precision::Amp || inference.recipe.base != Base::Native)
+    if (request_->runtime != nullptr || request_->precision == Precision::Amp ||
+        inference.recipe.base != Base::Native || request_->pretrained)
       return;
     drop_schedule(inference.recipe);
     for (const Runtime* runtime : all_runtimes()) {
@@ -101,6 +102,10 @@ class Rows {
       serving.size.decodes = true;
       add_if_possible(serving);
     }
+    // Such a model's training rows have adapters already.
+    if (const auto& model = request_->pretrained;
+        model && (model->has_adapters || (model->quantization && model->quantization->trains)))
+      return;
     Request tuning = on_gpus(row(Mode::Train));
     tuning.recipe.training.adapters.rank = kUsualRank;
     if (tuning.recipe.remat == Remat::None) tuning.recipe.remat = Remat::Blocks;

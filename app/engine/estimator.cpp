@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "analyzer/ir/error.h"
+#include "app/engine/step_time.h"
 #include "passes/remat/planner.h"
 
 namespace onnx_mem {
@@ -103,6 +104,29 @@ Demand& Estimator::demand_at(std::int64_t batch) {
   recent_.emplace_front(batch, demand_for(std::move(workload), batch));
   if (recent_.size() > kRecentBatches) recent_.pop_back();
   return *recent_.front().second;
+}
+
+const std::vector<Launch>& Estimator::launches_at(std::int64_t batch) {
+  if (!launches_.contains(batch)) {
+    launches_[batch] = batch == session_->batch() ? launches_of(graph_, scenario_)
+                                                  : launches_of(session_->build(batch, scenario_), scenario_);
+  }
+  return launches_[batch];
+}
+
+std::optional<double> Estimator::step_seconds(std::int64_t batch, const Device& device) {
+  if (!is_timed(scenario_, device)) return std::nullopt;
+  if (batch == session_->batch()) return seconds_of(launches_at(batch), device);
+  const auto [near, far] = anchor_batches(*session_);
+  std::vector<Launch> launches = launches_at(near);
+  const std::vector<Launch>& larger = launches_at(far);
+  if (!straight_ || batch == 1 || launches.size() != larger.size()) return seconds_of(launches_at(batch), device);
+  const double along = ratio(batch - near, far - near);
+  for (std::size_t index = 0; index < launches.size(); ++index) {
+    launches[index].flops += along * (larger[index].flops - launches[index].flops);
+    launches[index].bytes += along * (larger[index].bytes - launches[index].bytes);
+  }
+  return seconds_of(launches, device);
 }
 
 bool Estimator::batch_can_change() {

@@ -31,9 +31,12 @@ class Estimator {
 
   bool batch_can_change();
   Demand& demand_at(std::int64_t batch);  // valid until the next call
+  // Nothing where there is no evidence for a time. For a batch other than the requested one, it must be able to change.
+  std::optional<double> step_seconds(std::int64_t batch, const Device& device);
 
  private:
   [[nodiscard]] Trace trace(std::int64_t batch) const;
+  const std::vector<Launch>& launches_at(std::int64_t batch);
   [[nodiscard]] Workload requested_workload() const;
   [[nodiscard]] std::unique_ptr<Demand> demand_for(Workload workload, std::int64_t batch);
   void anchor();
@@ -50,6 +53,7 @@ class Estimator {
   std::unique_ptr<Demand> demand_;
   std::optional<Trace> anchor_;  // what other batches are solved from, if it is `straight_`
   bool straight_ = false;
+  std::map<std::int64_t, std::vector<Launch>> launches_;  // at the requested batch and the anchors
   std::optional<bool> batch_can_change_;
   std::list<std::pair<std::int64_t, std::unique_ptr<Demand>>> recent_;
 };

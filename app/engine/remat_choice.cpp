@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "app/engine/batch_search.h"
+#include "app/engine/step_time.h"
 
 namespace onnx_mem {
 namespace {
@@ -32,7 +33,7 @@ void plan_to_fit(Session& session, const Scenario& scenario, Planner& planner, R
 }
 
 Plan lowest_plan(Session& session, const Scenario& scenario, std::int64_t batch) {
-  return Planner(session.forward(batch, scenario), scenario.recipe.training.step).lowest().plan;
+  return Planner(session.forward(batch, scenario), scenario.recipe.training.step, clock_of(scenario)).lowest().plan;
 }
 
 // The safe batch is found with one plan. Where a batch's own plan packs worse than that one, it gives way.
@@ -74,7 +75,7 @@ RematResult choose_remat(Session& session, const Scenario& scenario, Detail deta
   const Graph& forward = session.forward(session.batch(), scenario);
   if (choice == Remat::Blocks) remat.plan = blocks_plan(forward);
   if (choice != Remat::Blocks || draws_curve) {
-    Planner planner(forward, scenario.recipe.training.step);
+    Planner planner(forward, scenario.recipe.training.step, clock_of(scenario));
     remat.curve = planner.curve();
     if (choice == Remat::Min) remat.plan = planner.lowest().plan;
     if (choice == Remat::Auto) plan_to_fit(session, scenario, planner, remat);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "analyzer/ir/pretrained.h"
 #include "analyzer/shapes/request.h"
 #include "devices/host.h"
 #include "runtimes/runtime.h"
@@ -26,7 +27,11 @@ struct Request {
   std::optional<Mode> mode;
   std::optional<Precision> precision;
   const Runtime* runtime = nullptr;
-  bool from_keras = false;  // see Session::adapted()
+  // Session::adapted() fills in these three.
+  bool from_keras = false;
+  std::shared_ptr<const Pretrained> pretrained;
+  Precision native = Precision::Native;  // of most weights, if that is a floating-point type
+
   Recipe recipe;            // all but its mode, its precision and what follows from the rest of the request
   std::int64_t accumulate = 1;
 

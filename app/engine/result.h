@@ -30,6 +30,8 @@ struct DeviceResult {
   std::string lacks;                      // the precision that the scenario needs and the device has not
   std::optional<std::int64_t> max_batch;  // none: the model cannot change its batch
   std::optional<std::int64_t> safe_batch;
+  std::optional<double> step_seconds;        // an estimate, without data loading
+  std::optional<double> samples_per_second;  // at the safe batch
   std::string_view runtime;  // that sets the safe batch, or else the verdict
 };
 
@@ -54,6 +56,7 @@ struct Result {
   std::string model;
   Scenario scenario;
   std::string label;
+  std::string row;  // the label as it was asked, which the results for all devices share
   std::vector<NamedShape> inputs;
   std::optional<std::int64_t> batch;
   std::optional<Resolution> resolution;
@@ -84,6 +87,8 @@ struct Result {
   std::vector<TensorRow> buffers;
 
   [[nodiscard]] Bytes peak() const { return timeline.peak(); }
+  // Devices may run different kernels.
+  [[nodiscard]] Bytes highest_peak() const { return std::ranges::max(devices, {}, &DeviceResult::peak).peak; }
   [[nodiscard]] std::int64_t batch_in_all(std::int64_t each, const Device& device) const {
     return script && script->splits_batch ? each : checked_mul(each, device.replicas);
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "analyzer/ir/error.h"
+#include "app/engine/loading.h"
 #include "passes/recording.h"
 #include "runtimes/registry.h"
 
@@ -31,7 +32,9 @@ std::vector<const Runtime*> judges_of(const Scenario& scenario) {
     const Device& device = scenario.devices.front();
     // Options of a session say that the model is deployed without PyTorch, and so does an export from Keras.
     const bool may_be_pytorch = recipe.deployment == Deployment() && !scenario.request.from_keras;
-    if (can.judges_inference && can.runs_on(device) && (!can.runs_framework || may_be_pytorch))
+    // A pretrained model has no file that ONNX Runtime could load.
+    const bool is_only_pytorch = may_be_pytorch && scenario.request.pretrained && !device.cpu;
+    if (can.judges_inference && can.runs_on(device) && (can.runs_framework ? may_be_pytorch : !is_only_pytorch))
       judges.push_back(&runtime->on(device));
   }
   return judges;
@@ -141,7 +144,9 @@ Scenario Scenario::with(Plan plan) const {
 }
 
 std::string Scenario::label(std::string_view native_precision) const {
-  const Precision precision = request.precision.value_or(Precision::Native);
+  Precision precision = request.precision.value_or(Precision::Native);
+  if (request.pretrained && precision == Precision::Native)
+    precision = recipe.precision == Precision::Native && recipe.as_float16 ? Precision::Fp16 : recipe.precision;
   std::string text = fmt::format("{} {}", trains() ? "training" : "inference",
                                  precision == Precision::Native ? native_precision : word_of(precision));
   if (recipe.serves)
@@ -149,10 +154,19 @@ std::string Scenario::label(std::string_view native_precision) const {
   if (recipe.training.adapters.rank > 0) text += recipe.base == Base::Nf4 ? " + QLoRA" : " + LoRA";
   if (recipe.base != Base::Native && (recipe.base != Base::Nf4 || recipe.training.adapters.rank == 0))
     text += fmt::format(" on {}", word_of(recipe.base));
+  if (recipe.packs_as_config) text += ", quantized";
   if (recipe.training.parallel.shard != Shard::None)
     text += fmt::format(" + {}", word_of(recipe.training.parallel.shard));
   if (recipe.remat != Remat::None) text += " + remat";
   return names_runtime ? fmt::format("{} {}", text, runtime->capabilities().name) : text;
+}
+
+Scenario Scenario::as_asked() const {
+  Request plain = request;
+  plain.pretrained.reset();
+  Scenario scenario = request.pretrained ? scenario_on(plain, devices.front()) : *this;
+  scenario.names_runtime = names_runtime;
+  return scenario;
 }
 
 Scenario scenario_on(const Request& request, const Device& device) {
@@ -169,6 +183,7 @@ Scenario scenario_on(const Request& request, const Device& device) {
     recipe.training = {};
     recipe.recovery.dropout.clear();
   }
+  recipe = as_loaded(std::move(recipe), request, device);
   const bool as_asked = request.runtime != nullptr && (!device.tpu || request.runtime->capabilities().on_tpus);
   const Runtime* runtime =
       &(as_asked ? *request.runtime : default_runtime(recipe, device, request.from_keras)).on(device);

@@ -19,6 +19,7 @@ struct Scenario {
   [[nodiscard]] bool is_compiled() const { return std::ranges::count(pipeline(), Stage::Compiled, &Pass::stage) > 0; }
   [[nodiscard]] Scenario with(Plan plan) const;
   [[nodiscard]] Scenario with(Reading reading) const;
+  [[nodiscard]] Scenario as_asked() const;  // without what a pretrained model's config and the device have added
   [[nodiscard]] std::string label(std::string_view native_precision) const;  // "training amp + remat"
 };
 

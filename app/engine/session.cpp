@@ -25,7 +25,14 @@ Passes::const_iterator end_of(const Passes& passes, Stage stage) {
 
 }  // namespace
 
-Session::Session(const Sources& sources, SizeRequest size) {
+Session::Session(const Sources& sources, SizeRequest size, Reopen reopen) : reopen_(std::move(reopen)) {
+  load(sources);
+  resize(std::move(size));
+}
+
+void Session::load(const Sources& sources) {
+  name_.clear();
+  members_.clear();
   for (const auto& source : sources) {
     name_ += (name_.empty() ? "" : " + ") + source->name();
     try {
@@ -37,7 +44,6 @@ Session::Session(const Sources& sources, SizeRequest size) {
       throw Error(fmt::format("{} is a whole program, and cannot be part of an ensemble", source->name()),
                   "use `onnx-mem compare`");
   }
-  resize(std::move(size));
 }
 
 Session::Session(std::string name, Graph model, SizeRequest size) : name_(std::move(name)) {
@@ -47,13 +53,28 @@ Session::Session(std::string name, Graph model, SizeRequest size) : name_(std::m
 
 void Session::resize(SizeRequest size) {
   inputs_ = script() != nullptr ? bind_script(*script(), size) : bind_inputs(*members_.front().model, size);
+  if (const auto tokens = inputs_.tokens(); tokens && reopen_ && pretrained() && !pretrained()->recorded_for.hold(*tokens)) {
+    load(reopen_(size));
+    inputs_ = bind_inputs(*members_.front().model, size);
+  }
   native_precision_ = commonest_precision();
   size_ = std::move(size);
   store_ = std::make_shared<Store>();
   cache_.clear();
 }
 
+std::shared_ptr<const Pretrained> Session::pretrained() const {
+  return members_.size() == 1 ? members_.front().model->file->pretrained : nullptr;
+}
+
 Request Session::adapted(Request request) const {
+  request.pretrained = pretrained();
+  for (const auto& [precision, word] : kWords<Precision>) {
+    if (word == native_precision_) request.native = precision;
+  }
+  // Its code is PyTorch's, so a TPU is shown only when it is asked for.
+  if (request.pretrained && !request.devices_chosen && request.runtime == nullptr)
+    std::erase_if(request.devices, [](const Device& device) { return device.tpu; });
   request.from_keras = habits_of(*members_.front().model).from_keras;
   if (!request.environment.compiled) request.environment.compiled = members_.front().model->file->compiled;
   return script() != nullptr ? adapted_to_script(std::move(request), *script()) : request;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -20,7 +21,10 @@ using Sources = std::vector<std::unique_ptr<ByteSource>>;
 // used. Copies share those graphs, and each may work on a thread of its own.
 class Session {
  public:
-  Session(const Sources& sources, SizeRequest size);
+  // Exports a pretrained model again, for a length that its last export does not hold for.
+  using Reopen = std::function<Sources(const SizeRequest&)>;
+
+  Session(const Sources& sources, SizeRequest size, Reopen reopen = {});
   Session(std::string name, Graph model, SizeRequest size);
 
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -33,6 +37,7 @@ class Session {
   // The request, with what the model says of its defaults.
   [[nodiscard]] Request adapted(Request request) const;
   [[nodiscard]] const Script* script() const { return members_.front().model->file->script.get(); }
+  [[nodiscard]] std::shared_ptr<const Pretrained> pretrained() const;  // none for an ensemble
   bool is_language_model();  // it takes token ids, and gives logits over a vocabulary
   // The type of most of the weights: fp32, fp16, bf16, or else "native".
   [[nodiscard]] const std::string& native_precision() const { return native_precision_; }
@@ -72,6 +77,7 @@ class Session {
     std::mutex mutex;
     std::map<std::int64_t, std::weak_ptr<Sized>> sized;
   };
+  void load(const Sources& sources);
   [[nodiscard]] std::string commonest_precision() const;
   Recent& recent(std::int64_t batch);
   Sized& sized(std::int64_t batch);
@@ -79,6 +85,7 @@ class Session {
 
   std::string name_;
   std::vector<Member> members_;
+  Reopen reopen_;
   SizeRequest size_;
   BoundInputs inputs_;
   std::string native_precision_;

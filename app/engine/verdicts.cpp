@@ -37,6 +37,7 @@ void record_device(const DeviceResult& fit, const Environment& environment, Fact
 void find_batches(BatchSearch& search, Detail detail, DeviceResult& fit) {
   const std::int64_t safe = search.safe(fit.device);
   fit.safe_batch = safe;
+  if (detail != Detail::SafeBatches && safe > 0) fit.samples_per_second = search.samples_per_second(safe, fit.device);
   if (detail != Detail::SafeBatches || safe == 0) fit.max_batch = std::max(search.largest(fit.device), safe);
 }
 
@@ -67,6 +68,7 @@ DeviceResults judge(Session& session, const Scenario& scenario, Families& famili
       const Device& device = scenario.devices[index];
       DeviceResult& fit = fits[index] = {device, estimator.requirement(device), estimator.demand().live()};
       fit.runtime = scenario.runtime->capabilities().name;
+      if (detail != Detail::SafeBatches) fit.step_seconds = estimator.step_seconds(session.batch(), device);
       if (search) find_batches(*search, detail, fit);
       if (searches && replans) find_replanned_batches(session, scenario, detail, fit);
     }
@@ -94,6 +96,8 @@ void take_worse(DeviceResult& fit, const DeviceResult& other) {
   const auto least = [](std::optional<std::int64_t> a, std::optional<std::int64_t> b) {
     return a && b ? std::min(a, b) : std::max(a, b);
   };
+  if (!fit.step_seconds) fit.step_seconds = other.step_seconds;
+  if (!fit.samples_per_second) fit.samples_per_second = other.samples_per_second;
   fit.safe_batch = least(fit.safe_batch, other.safe_batch);
   fit.max_batch = least(fit.max_batch, other.max_batch);
 }
@@ -166,7 +170,10 @@ void judge_devices(Session& session, Families& families, Detail detail, Result& 
   }
   for (DeviceResult& fit : result.devices) {
     fit.verdict = fit.need.verdict(fit.device.capacity);
-    fit.lacks = missing_precision(scenario.recipe.precision, fit.device, session.native_precision());
+    fit.lacks = missing_precision(scenario.recipe.precision, fit.device,
+                                  scenario.recipe.as_float16 ? "fp16" : session.native_precision());
+    if (!fit.lacks.empty()) fit.step_seconds = fit.samples_per_second = std::nullopt;
+    if (fit.safe_batch == 0) fit.samples_per_second.reset();
     record_device(fit, scenario.request.environment, result.facts);
   }
 }

@@ -110,13 +110,13 @@ InputPipeline& pipeline(S& s) { return s.host ? *s.host : s.host.emplace(); }
 
 void set_batches(S& s, V text) {
   s.batches.clear();
-  for (V item : split(text, ',')) s.batches.push_back(parse_count(item));
+  for (V item : sweep_items(text, false)) s.batches.push_back(parse_count(item));
   s.size.batch = s.batches.front();
 }
 
 void set_tokens(S& s, V text) {
   s.lengths.clear();
-  for (V item : split(text, ',')) s.lengths.push_back(parse_tokens(item));
+  for (V item : sweep_items(text, true)) s.lengths.push_back(parse_tokens(item));
   s.size.tokens = s.lengths.front();
 }
 
@@ -136,7 +136,7 @@ void set_context(S& s, V text) {
 
 void set_resolutions(S& s, V text) {
   s.resolutions.clear();
-  for (V item : split(text, ',')) s.resolutions.push_back(parse_resolution(item));
+  for (V item : sweep_items(text, true)) s.resolutions.push_back(parse_resolution(item));
   s.size.resolution = s.resolutions.front();
 }
 
@@ -173,6 +173,18 @@ void add_dropout(S& s, V text) {
   }
 }
 
+void set_adapter_dropout(S& s, V text) {
+  const Values share = parse_values(text);
+  if (share.size() != 1 || share.front() < 0 || share.front() >= 1)
+    throw Error(fmt::format("`{}` is not a probability", text), "write a number from 0 to below 1, such as 0.05");
+  s.recipe.training.adapter_dropout = share.front() > 0;
+}
+
+// python/onnx_mem/_transformers/heads.py has the class of each.
+const Strings kTasks{"causal-lm",           "masked-lm",          "seq2seq-lm",         "text-classification",
+                     "token-classification", "question-answering", "multiple-choice",    "image-classification",
+                     "image-segmentation",   "audio-classification", "ctc",              "embedding"};
+
 const Strings kSessionWords{"external-data", "exact-arena", "no-arena", "no-pattern", "no-prepacking", "avx512"};
 
 void set_session(S& s, V text) {
@@ -207,6 +219,8 @@ const std::vector<Option> kOptions{
      [](S& s, V v) { s.size.bounds[parse_assignment(v).first] = parse_count(parse_assignment(v).second, 0); }},
     {"shape", "Size", Many, "TENSOR:SHAPE[:TYPE]", "The result of an unknown operator",
      [](S& s, V v) { s.size.output_shapes.push_back(parse_named_shape(v)); }},
+    {"task", "Size", One, barred(kTasks), "The head of a pretrained model; default: the one that its config names",
+     [](S& s, V v) { s.size.task = kTasks[index_among(kTasks, v)]; }},
     {"strict", "Size", Flag, "", "Refuse a size that the file's constants cannot take",
      [](S& s, V v) { s.size.strict = on(v); }},
 
@@ -218,6 +232,8 @@ const std::vector<Option> kOptions{
      [](S& s, V v) { s.precision = chosen<Precision>(v); }},
     {"base", "Scenario", One, any<Base>(), "How frozen weights are stored", [](S& s, V v) { s.recipe.base = chosen<Base>(v); }},
     {"serve", "Scenario", One, "prefill|decode", "Inference that keeps a cache of keys and values", set_serving},
+    {"batches", "Scenario", One, any<Batches>(), "Whether a pretrained model's sequences are padded, or all have full length",
+     [](S& s, V v) { s.recipe.batches = chosen<Batches>(v); }},
     {"session", "Scenario", Many, barred(kSessionWords), "How ONNX Runtime loads and runs the model", set_session},
     {"compiled", "Scenario", One, any<Compiled>(), "torch.compile runs the model, which raises the high end",
      [](S& s, V v) { s.environment.compiled = chosen<Compiled>(v); }},
@@ -238,6 +254,11 @@ const std::vector<Option> kOptions{
      [](S& s, V v) { s.recipe.training.adapters.rank = parse_count(v); }},
     {"lora-targets", "Training", Many, "GLOB[,GLOB]", "The linear layers to adapt; default: all but the output head",
      [](S& s, V v) { for (V item : split(v, ',')) s.recipe.training.adapters.targets.emplace_back(trimmed(item)); }},
+    {"lora-dropout", "Training", One, "P", "The adapters' dropout", set_adapter_dropout},
+    {"kbit", "Training", One, any<Kbit>(), "Whether peft's prepare_model_for_kbit_training is called on a quantized base",
+     [](S& s, V v) { s.recipe.training.kbit = chosen<Kbit>(v); }},
+    {"loop", "Training", One, any<Loop>(), "Whether transformers' Trainer runs the step, which needs a little less",
+     [](S& s, V v) { s.recipe.training.step.loop = chosen<Loop>(v); }},
     {"shard", "Training", One, any<Shard>(), "Divide the state among the --replicas",
      [](S& s, V v) { s.recipe.training.parallel.shard = chosen<Shard>(v); }},
     {"offload-optimizer", "Training", Flag, "", "Keep the optimizer's state in the host's RAM",
@@ -302,6 +323,9 @@ const std::vector<Option> kOptions{
      [](S& s, V v) { s.update_baseline = on(v); }},
     {"config", "Check run", One, "FILE", "The config to use, in place of the nearest", [](S& s, V v) { s.config = v; }},
 
+    {"trust-remote-code", "Pretrained", Flag, "", "Run the code in a pretrained model's own repository",
+     [](S& s, V v) { s.trusts_remote_code = on(v); }},
+
     {"save", "Run", One, "FILE", "Keep the recording, which every other command reads", [](S& s, V v) { s.save = v; }},
 
     {"threads", "Debugging", One, "N", "The most threads to use; it changes no answer",
@@ -322,6 +346,8 @@ std::span<const Option> all_options() { return kOptions; }
 bool accepts(Command command, const Option& option) {
   if (option.group == "Debugging") return command == Command::Report;
   if (option.group == "Output") return command != Command::Init;
+  // A config must not be able to grant this, as it comes with the repository.
+  if (option.group == "Pretrained") return command <= Command::Check;
   if (option.group == "Run") return command == Command::Run;
   switch (command) {
     case Command::Run:

@@ -36,6 +36,7 @@ struct Settings : Request {
   std::string output;
   std::string save;
   std::string dump_after;
+  bool trusts_remote_code = false;
   bool has_decimal_sizes = false;
 };
 

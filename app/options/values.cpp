@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 
@@ -119,6 +120,24 @@ Resolution parse_resolution(std::string_view text) {
     throw Error(fmt::format("`{}` is not a resolution", text), "write 512, HEIGHTxWIDTH, or DEPTHxHEIGHTxWIDTH");
   if (sides.size() == 3) return {sides[1], sides[2], sides[0]};
   return {sides.front(), sides.back()};
+}
+
+Strings sweep_items(std::string_view text, bool are_lengths) {
+  // Judged: a sweep of lengths or sides starts no lower.
+  constexpr std::uint64_t kShortest = 32;
+  const Strings items = split(trimmed(text), ',');
+  const auto is_group = [](const std::string& item) { return item.size() == 3 && all_digits(item); };
+  if (items.size() < 2 || items.size() > 3 || items[0].size() > 3 || !all_digits(items[0]) ||
+      !std::all_of(items.begin() + 1, items.end(), is_group))
+    return items;
+  const std::string digits = replaced(std::string(trimmed(text)), ",", "");
+  const std::uint64_t number = std::stoull(digits);
+  const bool has_leading_zero =
+      std::any_of(items.begin() + 1, items.end(), [](const std::string& item) { return item.starts_with('0'); });
+  const bool is_round = are_lengths && std::stoull(items[0]) < kShortest && (number % 512 == 0 || number % 100 == 0);
+  if (!has_leading_zero && !is_round && !std::has_single_bit(number)) return items;
+  throw Error(fmt::format("`{}` could be one number or a list", trimmed(text)),
+              fmt::format("write {} for the number, or put a space after each comma of a list", digits));
 }
 
 Values parse_values(std::string_view text) {

@@ -16,6 +16,8 @@ Shape parse_shape(std::string_view text);             // 1x3x224x224, 1,3,224,22
 NamedShape parse_named_shape(std::string_view text);  // [NAME:]SHAPE[:TYPE]
 std::int64_t parse_tokens(std::string_view text);     // 8192 or 8k
 Resolution parse_resolution(std::string_view text);   // 512, 512px or 480x640
+// The items of a list such as 8,16. An Error if its commas more likely separate thousands, as in 1,024.
+Strings sweep_items(std::string_view text, bool are_lengths);
 Values parse_values(std::string_view text);
 std::pair<std::string, std::string> parse_assignment(std::string_view text);  // NAME=VALUE
 

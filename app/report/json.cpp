@@ -80,6 +80,8 @@ Json fit_json(const Result& result, const DeviceResult& fit) {
        {"verdict", name_of(fit.verdict)},
        {"set_by", fit.runtime},
        {"supported", fit.lacks.empty()},
+       {"step_seconds", or_null(fit.step_seconds)},
+       {"samples_per_second", or_null(fit.samples_per_second)},
        {"max_batch", or_null(fit.max_batch)},
        {"safe_batch", or_null(fit.safe_batch)},
        {"safe_batch_in_all", fit.safe_batch ? Json(result.batch_in_all(*fit.safe_batch, fit.device)) : Json()}});
@@ -259,6 +261,8 @@ std::string advice_json(const Advice& advice) {
     return Json{{"flags", flags_of(remedy)},
                 {"description", remedy.description},
                 {"cost", remedy.cost},
+                {"time_ratio", or_null(remedy.time_ratio)},
+                {"effect", word_of(remedy.effect)},
                 {"code", remedy.code},
                 {"peak_bytes", remedy.peak},
                 {"required_bytes", remedy.required},

@@ -136,7 +136,7 @@ Effect Effects::of(int first, int last) const {
   const int trigger = gradient_step_[last_saver];
   const int stop = last_recomputed(*graph_, last_saver);
 
-  Effect effect{.flops = flops_before_[stop + 1] - flops_before_[first]};
+  Effect effect{.stop = stop};
   Window forward(first, last + 1);
   Window backward(backward_from_[last], first > 0 ? backward_from_[first - 1] : optimizer_from_);
   Bytes before_recompute = timeline_.total[trigger];

@@ -12,7 +12,7 @@ struct Effect {
   Bytes peak = 0;     // the most that is alive while the span runs, recomputes or is differentiated
   Bytes saving = 0;   // what is no longer alive between its forward and its backward pass
   Bytes orphans = 0;  // its inputs that only earlier nodes save: it pays for them if those are checkpointed
-  double flops = 0;
+  int stop = -1;      // the last step that runs again; -1 if none does
 };
 
 // Reads effects off the timeline of the step without any checkpoint, so that no graph is built to weigh a span.
@@ -24,6 +24,7 @@ class Effects {
   [[nodiscard]] Bytes plain_peak(int first, int end) const;  // of the forward steps [first, end) and their gradients
   [[nodiscard]] Bytes optimizer_peak() const;
   [[nodiscard]] int forward_count() const { return static_cast<int>(gradient_step_.size()); }
+  [[nodiscard]] double flops(int first, int stop) const { return flops_before_[stop + 1] - flops_before_[first]; }
   // The fewest FLOPs with which any scheme could bring the peak down to `budget`.
   [[nodiscard]] double least_flops(Bytes budget) const;
 

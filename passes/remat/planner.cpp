@@ -17,9 +17,16 @@ constexpr std::size_t kMostPoints = 2048;
 // Points of the curve that are built and measured in search of the lowest peak.
 constexpr std::size_t kLowestTried = 4;
 
+// Judged: the share of the forward pass's time that a checkpoint has to save over another plan to be worth its line.
+constexpr double kCheckpointCharge = 0.002;
+
+// What running the steps [first, stop] again costs.
+using CostOf = std::function<double(int first, int stop)>;
+
 // One way to run the rest of the graph: the peak that it reaches if nothing before it saves memory, and its cost.
 struct Point {
   Bytes need = 0;
+  double cost = 0;
   double flops = 0;
   int span = -1;  // the next span that it checkpoints
   int rest = -1;  // the link of the spans after that
@@ -30,7 +37,7 @@ using Frontier = std::vector<Point>;  // by rising need, and so by falling cost
 //   need(i) = max(peak of the span, need(after the span) - s)
 class Solver {
  public:
-  Solver(const Effects& effects, const std::vector<Span>& spans)
+  Solver(const Effects& effects, const std::vector<Span>& spans, const CostOf& cost_of)
       : kept_(std::clamp(kFrontierWork / (spans.size() + 1), kFewestPoints, kMostPoints)) {
     std::map<int, std::vector<int>> starting{{0, {}}};
     for (int index = 0; index < std::ssize(spans); ++index) {
@@ -44,12 +51,15 @@ class Solver {
     for (auto place = starting.rbegin(); place != starting.rend(); next = place++->first) {
       if (place->first == next) continue;
       std::array<Frontier, 2> here;
-      extend(here[0], from[next][0], {.peak = effects.plain_peak(place->first, next)}, -1);
+      extend(here[0], from[next][0], {.peak = effects.plain_peak(place->first, next)}, {});
       here[1] = here[0];
       for (const int index : place->second) {
         Effect effect = effects.of(spans[index].first, spans[index].last);
+        const int stop = std::max(effect.stop, spans[index].first - 1);
+        const Point piece{
+            .cost = cost_of(spans[index].first, stop), .flops = effects.flops(spans[index].first, stop), .span = index};
         for (Frontier& frontier : here) {
-          extend(frontier, from[spans[index].last + 1][1], effect, index);
+          extend(frontier, from[spans[index].last + 1][1], effect, piece);
           effect.peak += effect.orphans;
           effect.saving -= effect.orphans;
         }
@@ -57,7 +67,7 @@ class Solver {
       for (Frontier& frontier : here) settle(frontier);
       from[place->first] = std::move(here);
     }
-    extend(result_, from[0][0], {.peak = effects.optimizer_peak()}, -1);
+    extend(result_, from[0][0], {.peak = effects.optimizer_peak()}, {});
   }
 
   [[nodiscard]] const Frontier& result() const { return result_; }
@@ -70,18 +80,18 @@ class Solver {
 
  private:
   // Merges into `frontier` the points of `rest` with one more piece in front.
-  static void extend(Frontier& frontier, const Frontier& rest, const Effect& effect, int span) {
+  static void extend(Frontier& frontier, const Frontier& rest, const Effect& effect, const Point& piece) {
     const auto before = std::ssize(frontier);
     for (std::size_t index = 0; index < rest.size(); ++index) {
       if (index + 1 < rest.size() && rest[index + 1].need - effect.saving <= effect.peak) continue;
-      frontier.push_back({std::max(effect.peak, rest[index].need - effect.saving), rest[index].flops + effect.flops,
-                          span, rest[index].rest});
+      frontier.push_back({std::max(effect.peak, rest[index].need - effect.saving), rest[index].cost + piece.cost,
+                          rest[index].flops + piece.flops, piece.span, rest[index].rest});
     }
     std::ranges::inplace_merge(frontier, frontier.begin() + before, {},
-                               [](const Point& point) { return std::pair(point.need, point.flops); });
+                               [](const Point& point) { return std::pair(point.need, point.cost); });
     double cheapest = HUGE_VAL;
     std::erase_if(frontier, [&](const Point& point) {
-      return point.flops >= std::exchange(cheapest, std::min(cheapest, point.flops));
+      return point.cost >= std::exchange(cheapest, std::min(cheapest, point.cost));
     });
   }
 
@@ -121,11 +131,17 @@ double recompute_fraction(const Graph& step) {
   return again > 0 ? again / flops_of(step) : 0;
 }
 
-Planner::Planner(Graph forward, const StepOptions& options)
-    : forward_(std::move(forward)), options_(options), spans_(candidate_spans(forward_)) {
+Planner::Planner(Graph forward, const StepOptions& options, Clock clock)
+    : forward_(std::move(forward)), options_(options), clock_(std::move(clock)), spans_(candidate_spans(forward_)) {
   const Graph step = with_backward(forward_, {}, options);
   const Effects effects(step);
-  const Solver solver(effects, spans_);
+  std::vector<double> seconds_before{0};
+  for (int at = 0; clock_ && at < effects.forward_count(); ++at)
+    seconds_before.push_back(seconds_before.back() + clock_(step, step.nodes[at]));
+  checkpoint_cost_ = kCheckpointCharge * seconds_before.back();
+  const Solver solver(effects, spans_, [&](int first, int stop) {
+    return clock_ ? seconds_before[stop + 1] - seconds_before[first] + checkpoint_cost_ : effects.flops(first, stop);
+  });
   const double forward_flops = std::max(flops_of(forward_), 1.0);
   for (auto point = solver.result().rbegin(); point != solver.result().rend(); ++point) {
     curve_.push_back({point->need, point->flops / forward_flops,
@@ -141,7 +157,10 @@ Planner::Planner(Graph forward, const StepOptions& options)
 
 MeasuredPlan Planner::measure(Plan plan) const {
   const Graph step = with_backward(forward_, plan, options_);
-  return {std::move(plan), peak_of(step), recompute_fraction(step)};
+  MeasuredPlan measured{std::move(plan), peak_of(step), recompute_fraction(step)};
+  measured.cost = clock_ ? checkpoint_cost_ * static_cast<double>(measured.plan.size()) : measured.recompute_fraction;
+  for (const Node& node : step.nodes) measured.cost += clock_ && node.phase == Phase::Recompute ? clock_(step, node) : 0;
+  return measured;
 }
 
 const MeasuredPlan& Planner::measured(std::size_t point) {
@@ -156,7 +175,7 @@ const MeasuredPlan& Planner::measured(std::size_t point) {
 MeasuredPlan Planner::lowest() {
   const MeasuredPlan* best = &measured(curve_.size() - 1);
   const auto consider = [&](const MeasuredPlan& other) {
-    if (std::pair(other.peak, other.recompute_fraction) < std::pair(best->peak, best->recompute_fraction))
+    if (std::pair(other.peak, other.cost) < std::pair(best->peak, best->cost))
       best = &other;
   };
   for (std::size_t back = 2;
@@ -177,7 +196,7 @@ MeasuredPlan Planner::cheapest(Bytes budget) {
   MeasuredPlan last_resort = lowest();
   if (last_resort.peak <= budget || within.empty()) within.push_back(std::move(last_resort));
   if (blocks_.peak <= budget) within.push_back(blocks_);
-  return std::ranges::min(within, {}, &MeasuredPlan::recompute_fraction);
+  return std::ranges::min(within, {}, &MeasuredPlan::cost);
 }
 
 }  // namespace onnx_mem

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -7,10 +8,14 @@
 
 namespace onnx_mem {
 
+// The seconds that a node takes.
+using Clock = std::function<double(const Graph&, const Node&)>;
+
 struct MeasuredPlan {
   Plan plan;
   Bytes peak = 0;
   double recompute_fraction = 0;  // recomputed FLOPs over one forward pass's
+  double cost = 0;                // what the planner minimises
 };
 
 struct CurvePoint {
@@ -22,12 +27,13 @@ struct CurvePoint {
 Plan blocks_plan(const Graph& forward);
 double recompute_fraction(const Graph& step);
 
-// The trade-off between peak and recomputation, for an eager forward graph.
+// The trade-off between peak and recomputation, for an eager forward graph. With a clock, a plan costs the time that it
+// adds and a charge for each checkpoint. Without one, it costs its FLOPs.
 class Planner {
  public:
-  Planner(Graph forward, const StepOptions& options);
+  Planner(Graph forward, const StepOptions& options, Clock clock = {});
 
-  // The plan that recomputes least within the budget or, where none is within it, the one with the lowest peak.
+  // The plan that costs least within the budget or, where none is within it, the one with the lowest peak.
   // Every answer is measured on the rewritten graph.
   MeasuredPlan cheapest(Bytes budget);
   MeasuredPlan lowest();
@@ -39,6 +45,8 @@ class Planner {
 
   Graph forward_;
   StepOptions options_;
+  Clock clock_;
+  double checkpoint_cost_ = 0;
   std::vector<Span> spans_;
   std::vector<CurvePoint> curve_;
   std::vector<std::vector<int>> choices_;  // the spans of each point

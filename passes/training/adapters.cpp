@@ -1,4 +1,4 @@
-// peft's LoRA: result = (base(x) + B(A(x.to(float32))) * scaling).to(base's type).
+// peft's LoRA: result = (base(x) + B(A(dropout(x.to(float32)))) * scaling).to(base's type).
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -48,16 +48,25 @@ Known<std::vector<LinearLayer>> find_targets(const Graph& graph, const Adapters&
   }
   const bool is_default = adapters.targets.empty();
   Fact fact{is_default ? Basis::Guess : Basis::User,
-            fmt::format("float32 adapters of rank {}, without dropout, on {}", adapters.rank,
+            fmt::format("float32 adapters of rank {}, on {}", adapters.rank,
                         counted(std::ssize(layers), "linear layer"))};
   if (is_default) fact.statement += fmt::format(": all but the output head; {} chooses others", setting::kLoraTargets);
   return {std::move(layers), std::move(fact)};
 }
 
+// peft's default is 0, but TRL's and most tutorials' is not.
+Known<bool> has_dropout(std::optional<bool> asked) {
+  if (asked) return {*asked, {Basis::User, *asked ? "the adapters have dropout" : "the adapters have no dropout"}};
+  return {false,
+          {Basis::Guess,
+           fmt::format("the adapters have no dropout. The range covers some; {} 0 settles it", setting::kLoraDropout),
+           Reading::AdapterDropout, true}};
+}
+
 class Inserter {
  public:
-  Inserter(Graph& graph, std::int64_t rank, bool autocasts)
-      : graph_(&graph), rewriter_(graph), rank_(rank), autocasts_(autocasts) {}
+  Inserter(Graph& graph, std::int64_t rank, bool autocasts, bool drops)
+      : graph_(&graph), rewriter_(graph), rank_(rank), autocasts_(autocasts), drops_(drops) {}
 
   void run(const std::vector<LinearLayer>& layers) {
     auto next = layers.begin();
@@ -119,8 +128,10 @@ class Inserter {
     const TensorId down = adapter(weight, " (lora_A)", {graph[x].shape.back(), rank_});
     const TensorId up = adapter(weight, " (lora_B)", {rank_, width});
     const TensorId wide = cast(base, x, DType::Float32);
+    const TensorId dropped =
+        drops_ ? rewriter_.emit(base, OpId::Dropout, {wide}, derived_from(graph[wide], " (dropped)")) : wide;
     const TensorId narrow =
-        step(OpId::Linear, {cast(base, wide, computed), cast(base, down, computed)}, " (lora_A)", rank_);
+        step(OpId::Linear, {cast(base, dropped, computed), cast(base, down, computed)}, " (lora_A)", rank_);
     const TensorId update = step(OpId::Linear, {narrow, cast(base, up, computed)}, " (lora_B)", width);
     last.inputs = {step(OpId::Add, {plain, step(OpId::Mul, {update}, " (scaled)", width)}, " (adapted)", width)};
     last.held = {x, wide};
@@ -131,16 +142,18 @@ class Inserter {
   Rewriter rewriter_;
   std::int64_t rank_;
   bool autocasts_;
+  bool drops_;
   std::map<std::pair<TensorId, std::string_view>, TensorId> adapters_;  // a layer that runs twice has one pair
   std::map<TensorId, TensorId> copies_;
 };
 
 }  // namespace
 
-Pass add_adapters(Adapters adapters, bool autocasts) {
+Pass add_adapters(const Training& training, bool autocasts) {
   return {"adapters", "final types, and frozen weights", "two small products beside each linear layer that is a target",
-          [adapters = std::move(adapters), autocasts](Graph& graph) {
-            Inserter(graph, adapters.rank, autocasts).run(find_targets(graph, adapters).adopt(graph.facts));
+          [adapters = training.adapters, dropout = training.adapter_dropout, autocasts](Graph& graph) {
+            const std::vector<LinearLayer> layers = find_targets(graph, adapters).adopt(graph.facts);
+            Inserter(graph, adapters.rank, autocasts, has_dropout(dropout).adopt(graph.facts)).run(layers);
           }};
 }
 

@@ -114,6 +114,17 @@ void score_outputs(Graph& graph, const Training& training) {
   held.insert(held.end(), cached.begin(), cached.end());
 }
 
+// Trainer's compute_loss returns only the loss, so the outputs die before the backward pass.
+void keep_only_loss(Graph& graph) {
+  if (!has_loss(graph)) return;
+  const Wiring wiring(graph);
+  for (const TensorId id : std::exchange(graph.outputs, {})) {
+    const int step = wiring.producer(id);
+    const bool is_loss = step >= 0 && graph.nodes[step].phase == Phase::Loss && !graph.nodes[step].no_grad;
+    (is_loss ? graph.outputs : graph.nodes.back().held).push_back(id);
+  }
+}
+
 }  // namespace
 
 Pass drop_replaced_loss(const Training& training) {
@@ -132,6 +143,7 @@ Pass add_loss(Training training) {
             } else {
               score_outputs(graph, training);
             }
+            if (training.step.loop == Loop::Trainer) keep_only_loss(graph);
           }};
 }
 

@@ -20,7 +20,7 @@ struct ParameterCounts {
 ParameterCounts count_parameters(const Graph& recovered, const Training& training);
 
 Pass choose_trained(Training training);
-Pass add_adapters(Adapters adapters, bool autocasts);
+Pass add_adapters(const Training& training, bool autocasts);
 // Unless the recipe names a loss, one that the file holds is kept, and this has nothing to add.
 Pass drop_replaced_loss(const Training& training);
 Pass add_loss(Training training);

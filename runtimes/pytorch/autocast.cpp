@@ -8,6 +8,7 @@
 
 #include "analyzer/ir/rewriter.h"
 #include "analyzer/ir/text.h"
+#include "passes/base.h"
 #include "passes/precision.h"
 #include "runtimes/pytorch/eager.h"
 
@@ -71,12 +72,18 @@ class Autocaster {
   void run() {
     rewriter_.rebuild([&](Node& node, int) {
       if (node.op == OpId::RMSNormalization && splits_norm(node)) return;
+      const bool keeps_type = half_ != DType::Undefined && node.attributes.integer(kKeepsInputType) != 0;
+      const DType given = keeps_type ? (*graph_)[node.inputs[0]].dtype : DType::Undefined;
       if (node.hints) {
         retype_recorded(node);
       } else if (half_ != DType::Undefined) {
         retype_exported(node);
       }
-      rewriter_.emit(std::move(node));
+      if (given == DType::Float32) {
+        emit_widened(std::move(node));
+      } else {
+        rewriter_.emit(std::move(node));
+      }
     });
     // The cache is emptied when the autocast block ends.
     for (const auto& [weight, copy] : cache_) graph_->nodes.back().held.push_back(copy);
@@ -85,6 +92,14 @@ class Autocaster {
  private:
   [[nodiscard]] DType half_for(const Node& node) const {
     return node.hints ? node.hints->region.value_or(half_) : half_;
+  }
+
+  void emit_widened(Node node) {
+    const TensorId result = node.outputs[0];
+    Node widening = node_beside(node, OpId::Cast, {}, {});
+    widening.hints = node.hints;
+    rewriter_.emit_pair(std::move(node), std::move(widening), " (half)");
+    (*graph_)[result].dtype = DType::Float32;
   }
 
   void set_results(const Node& node, DType dtype) {

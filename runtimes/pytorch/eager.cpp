@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "passes/base.h"
+#include "passes/padding.h"
 #include "passes/recover/habits.h"
 #include "passes/serving.h"
 #include "passes/training/training.h"
@@ -37,6 +38,8 @@ Pass compute_in_half(const Cuda& cuda) {
 Passes eager_passes(const Recipe& recipe, const Cuda& cuda) {
   const bool trains = recipe.trains();
   Passes passes{{"framework", "a recovered graph", "a fact, if its layers are another framework's", note_framework}};
+  if (recipe.as_float16) passes.push_back(load_as_float16());
+  passes.push_back(cover_padding(recipe.batches));
   // Serving finds the cache at the Attention nodes, so they have to last until then.
   const bool writes_out = recipe.recovery.attention == AttentionKind::Written;
   const Pass write_out = write_out_attention(Basis::User, "attention is written out and keeps its scores");
@@ -48,11 +51,11 @@ Passes eager_passes(const Recipe& recipe, const Cuda& cuda) {
   const Precision precision = precision_beside(recipe.base, recipe.precision);
   // Sharded, mixed precision is no autocast: the whole model is gathered in 16 bits.
   const bool keeps_master = training.parallel.shard != Shard::None && precision == Precision::Amp;
-  if (recipe.base != Base::Native) passes.push_back(store_base(recipe.base, trains));
+  if (recipe.base != Base::Native || recipe.packs_as_config) passes.push_back(store_base(recipe));
   passes.push_back(keeps_master ? compute_in_half(cuda) : assign_types(precision, cuda));
-  if (recipe.base == Base::Int8 || recipe.base == Base::Nf4) passes.push_back(quantize_base(recipe.base, trains));
+  if (recipe.has_packed_base()) passes.push_back(quantize_base(recipe));
   if (training.adapters.rank > 0)
-    passes.push_back(add_adapters(training.adapters, precision == Precision::Amp && !keeps_master));
+    passes.push_back(add_adapters(training, precision == Precision::Amp && !keeps_master));
   if (recipe.serves) passes.push_back(keep_cache(false));
   if (writes_out && recipe.serves) passes.push_back(write_out);
   if (trains) passes.push_back(add_loss(training));
@@ -62,7 +65,7 @@ Passes eager_passes(const Recipe& recipe, const Cuda& cuda) {
   if (training.parallel.shard != Shard::None) passes.push_back(shard_state(training.parallel, keeps_master));
   if (training.parallel.offloads_optimizer) passes.push_back(offload_optimizer());
   if (!trains) return passes;
-  Passes around_step{cover_label_assignment(training), carry_over(training.step.zero_grad)};
+  Passes around_step{cover_label_assignment(training), carry_over(training.step)};
   if (training.step.notebook_cards > 0) around_step.push_back(gather_on_first_card(recipe));
   for (Pass& pass : around_step) {
     pass.stage = passes.back().stage;

@@ -65,7 +65,12 @@ Bytes returned_bytes(const Graph& graph) {
   return bytes_of_all(graph, returned);
 }
 
-void carry(Graph& graph, ZeroGrad zero_grad) {
+void carry(Graph& graph, const StepOptions& options) {
+  if (options.loop == Loop::Trainer) {
+    graph.facts.record(Basis::User, "transformers' Trainer runs the step: it keeps only the loss, and its AdamW is fused");
+    return;
+  }
+  const ZeroGrad zero_grad = options.zero_grad;
   add_block(graph, "the last step's outputs", returned_bytes(graph), Role::Activation,
             {0, first_step_from(graph, Phase::Loss)}, Use::Possible);
   const Bytes gradients = gradients_of(graph).fresh;
@@ -138,7 +143,7 @@ void run_in_notebook(Graph& graph, const Recipe& recipe) {
                                   "card's. The range covers DistributedDataParallel; for that alone, give {}",
                                   cards, how_to_choose(Reading::Distributed)),
                       Reading::Distributed, true});
-  if (recipe.base == Base::Nf4 || recipe.base == Base::Int8) {
+  if (recipe.has_packed_base()) {
     graph.facts.record({Basis::Guess,
                         fmt::format("transformers' Trainer leaves a quantized model on one card, and gives it {} times "
                                     "the batch. The range covers that; with one card visible, give {} 1",
@@ -158,9 +163,9 @@ void run_in_notebook(Graph& graph, const Recipe& recipe) {
 
 }  // namespace
 
-Pass carry_over(ZeroGrad zero_grad) {
+Pass carry_over(const StepOptions& options) {
   return {"loop", "the whole step", "what is left of the last step during the forward pass",
-          [zero_grad](Graph& graph) { carry(graph, zero_grad); }, Stage::Step};
+          [options](Graph& graph) { carry(graph, options); }, Stage::Step};
 }
 
 Pass gather_on_first_card(const Recipe& recipe) {

@@ -7,7 +7,7 @@
 namespace onnx_mem {
 
 // The last step's gradients and outputs, which many loops keep through the next forward pass.
-Pass carry_over(ZeroGrad zero_grad);
+Pass carry_over(const StepOptions& options);
 // What nn.DataParallel puts on its first card.
 Pass gather_on_first_card(const Recipe& recipe);
 

@@ -8,6 +8,7 @@
 #include "runtimes/pytorch/allocator.h"
 #include "runtimes/pytorch/attention.h"
 #include "runtimes/pytorch/eager.h"
+#include "runtimes/pytorch/launches.h"
 
 namespace onnx_mem {
 namespace {
@@ -107,8 +108,9 @@ class PyTorchDemand : public Demand {
 };
 
 // The types that a call's operands may have once the recipe has been applied.
-ShortList<DType> possible_types(const Graph& recovered, const Node& call, Precision precision) {
-  ShortList<DType> types{DType::Float32, recovered[call.inputs[0]].dtype};
+ShortList<DType> possible_types(const Graph& recovered, const Node& call, const Recipe& recipe) {
+  const Precision precision = recipe.precision;
+  ShortList<DType> types{DType::Float32, recipe.as_float16 ? DType::Float16 : recovered[call.inputs[0]].dtype};
   if (!is_unreduced(precision)) types.push_back(precision == Precision::Bf16 ? DType::BFloat16 : DType::Float16);
   if (call.hints && call.hints->region) types.push_back(*call.hints->region);
   return types;
@@ -133,8 +135,15 @@ class PyTorchRuntime : public Runtime {
         .fragments = true,
         .judges_inference = true,
         .runs_large_models = true,
-        .expands_segments = true};
+        .expands_segments = true,
+        .is_timed = true};
     return kCan;
+  }
+
+  [[nodiscard]] Recipe adapted(Recipe recipe) const override {
+    StepOptions& step = recipe.training.step;
+    if (step.loop == Loop::Trainer && step.optimizer == Optimizer::AdamW) step.optimizer = Optimizer::FusedAdamW;
+    return recipe;
   }
 
   [[nodiscard]] Passes pipeline(const Recipe& recipe, const Device& device,
@@ -153,7 +162,7 @@ class PyTorchRuntime : public Runtime {
     const Cuda second(other, recipe);
     return std::ranges::all_of(recovered.nodes, [&](const Node& call) {
       return call.op != OpId::Attention ||
-             std::ranges::all_of(possible_types(recovered, call, recipe.precision), [&](DType dtype) {
+             std::ranges::all_of(possible_types(recovered, call, recipe), [&](DType dtype) {
                return choose_kernel(recovered, call, dtype, first).kernel ==
                       choose_kernel(recovered, call, dtype, second).kernel;
              });
@@ -166,6 +175,10 @@ class PyTorchRuntime : public Runtime {
     if (node.op == OpId::Softmax && node.attributes.integer(kFindsMaskedRows) != 0)
       return ShareOfTensor{node.outputs[0], ratio(bits_of(DType::Bool), bits_of(graph[node.outputs[0]].dtype))};
     return std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<Launch> launch_of(const Graph& graph, const Node& node) const override {
+    return eager_launch(graph, node);
   }
 
   [[nodiscard]] Fact caveat(const Recipe& /*recipe*/, const Environment& environment) const override {

@@ -13,7 +13,7 @@
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/load/load.h"
-#include "app/commands/commands.h"
+#include "app/commands/models.h"
 
 namespace onnx_mem {
 
@@ -53,7 +53,7 @@ Session session_of(const std::string& text, const std::string& flags) {
 }
 
 Session sample_session(const std::string& name, std::int64_t batch) {
-  Session session(open_models({fmt::format(ONNX_MEM_SOURCE_DIR "/samples/{}.onnx", name)}), {.batch = batch});
+  Session session = open_models({fmt::format(ONNX_MEM_SOURCE_DIR "/samples/{}.onnx", name)}, {.batch = batch});
   session.verify_passes();
   return session;
 }

@@ -119,7 +119,7 @@ def compare(*models: Model, **options: Option) -> Report:
 
 
 def fit(model: Model, /, *, device: str, **options: Option) -> Advice:
-    """What to change so that the model fits on `device`, cheapest change first."""
+    """What to change so that the model fits on `device`, the quickest change first."""
     return Advice.from_json(json.loads(_run(["fit", "--format=json"], [model], {"device": device, **options})))
 
 

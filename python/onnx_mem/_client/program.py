@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 
 from .._errors import AnalysisError, OnnxMemError
@@ -47,17 +48,28 @@ def _refusal(diagnostics: str) -> AnalysisError:
     return AnalysisError(message.removeprefix("error: "), "\n".join(remedies))
 
 
-def _ended(arguments: Sequence[str], environment: dict[str, str] | None = None) -> tuple[int, str, str]:
-    command, pipe = [find_program(), *arguments], subprocess.PIPE
+def _ended(arguments: Sequence[str]) -> tuple[int, str, str]:
+    """The program finds this Python first, for exports and scripts. What it announces is passed on as it comes."""
+    command, lines = [find_program(), *arguments], []
+    environment = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])}
     try:
         # subprocess.run would kill the program after Ctrl-C, before it has removed its scratch files.
-        with subprocess.Popen(
-            command, stdout=pipe, stderr=pipe, env=environment, encoding="utf-8", errors="replace"
-        ) as process:
-            output, diagnostics = process.communicate()
+        with (
+            tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output,
+            subprocess.Popen(
+                command, stdout=output, stderr=subprocess.PIPE, env=environment, encoding="utf-8", errors="replace"
+            ) as process,
+        ):
+            for line in process.stderr or ():
+                if line.startswith(f"{_NAME}: "):
+                    print(line, end="", file=sys.stderr, flush=True)
+                else:
+                    lines.append(line)
+            status = process.wait()
+            output.seek(0)
+            return status, output.read(), "".join(lines)
     except OSError as error:
         raise OnnxMemError(f"cannot run {command[0]}: {error.strerror}") from error
-    return process.returncode, output, diagnostics
 
 
 def _answer(status: int, output: str, diagnostics: str) -> str:
@@ -74,9 +86,8 @@ def run(arguments: Sequence[str]) -> str:
 
 
 def run_script(arguments: Sequence[str]) -> str:
-    """Like `run`. The script gets this Python, and its last lines follow the cause of a refusal."""
-    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    status, output, diagnostics = _ended(["run", *arguments], {**os.environ, "PATH": path})
+    """Like `run`. The script's last lines follow the cause of a refusal."""
+    status, output, diagnostics = _ended(["run", *arguments])
     printed, _, cause = f"\n{diagnostics}".rpartition("\nerror: ")
     try:
         return _answer(status, output, cause)

@@ -42,6 +42,8 @@ class Device:
     safe_batch: int | None
     peak_bytes: int
     compute_capability: float | None
+    step_seconds: float | None  # an estimate, without data loading
+    samples_per_second: float | None  # at the safe batch
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,9 @@ class Change:
     peak_bytes: int
     required_bytes: int
     verdict: Verdict
+    effect: Literal["same result", "other result", "other hardware"]
+    time_ratio: float | None  # for each sample, over the time of the job as it was asked
+    code: list[str]
 
 
 @dataclass(frozen=True)

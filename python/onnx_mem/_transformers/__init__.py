@@ -1,1 +1,1 @@
-"""Exports a transformers model's training step from its config alone."""
+"""Exports the training step of a pretrained model of transformers, timm or peft, from its config alone."""

@@ -53,6 +53,7 @@ class ModelHints(_Stored):
     checkpoints: list[CheckpointHints]
     notes: list[str]
     compiled: Literal["default", "cuda-graphs"] | None = None
+    pretrained: dict[str, Any] | None = None
 
 
 @dataclass
