@@ -21,6 +21,7 @@ struct Environment {
   std::optional<double> memory_share;  // of a device, that the runtime may use
   std::optional<Compiled> compiled;    // or else as the file says
   std::optional<Calibration> calibration;
+  bool takes_upper_bound = false;  // a figure that is too high will do, if it is quicker to find
 };
 
 struct Range {

@@ -199,7 +199,10 @@ std::string Shaper::sizes_that_work(const SizeRequest& request) {
   SizeRequest other = request;
   if (inputs.batch() > 1) {
     other.batch = original.batch() == inputs.batch() ? 1 : original.batch();
-    if (works(other)) return fmt::format("the model works with {} {}", setting::kBatch, other.batch.value_or(1));
+    if (works(other)) {
+      return fmt::format("the file's batch is fixed at {0}; use {1} {0}, or export it again with a free batch",
+                         other.batch.value_or(1), setting::kBatch);
+    }
     other.batch = request.batch;
   }
   Strings found;

@@ -41,7 +41,7 @@ void suggest_changes(Session& session, const Settings& settings, const Result& r
   Request request = result.scenario.request;
   request.mode = result.scenario.recipe.mode;
   request.devices = {device};
-  const Advice advice = advise(session, request, latitude_of(settings));
+  const Advice advice = best_change(session, request, latitude_of(settings));
   for (const Remedy& remedy : std::span(advice.remedies).first(std::min<std::size_t>(advice.remedies.size(), 2))) {
     if (remedy.verdict == Verdict::Fits)
       lines.push_back(fmt::format("would fit: {} ({})", fmt::join(flags_of(remedy), " "), remedy.cost));

@@ -75,7 +75,9 @@ OptionValues read_options(const toml::table& table, std::initializer_list<std::s
 }
 
 std::string normal_pattern(std::string pattern) {
-  return fs::path(std::move(pattern)).lexically_normal().generic_string();
+  pattern = fs::path(pattern).lexically_normal().generic_string();
+  if (pattern.size() > 1 && pattern.ends_with('/')) pattern.pop_back();  // as a shell completes a folder
+  return pattern;
 }
 
 Config read_table(const toml::table& table, const fs::path& file) {
@@ -150,7 +152,7 @@ std::optional<Config> find_config(const fs::path& folder) {
 }
 
 std::string Config::relative(const fs::path& model) const {
-  return fs::absolute(model).lexically_normal().lexically_relative(folder()).generic_string();
+  return normal_pattern(fs::absolute(model).lexically_normal().lexically_relative(folder()).generic_string());
 }
 
 bool Config::excludes(const std::string& relative_path) const {

@@ -66,7 +66,8 @@ std::string outcomes_text(const std::vector<Outcome>& outcomes, Format format, b
   }
   if (format == Format::Markdown) return table.render(format);
   const auto passed = std::ranges::count(outcomes, Status::Pass, &Outcome::status);
-  return text + fmt::format("{} of {} passed\n", passed, counted(std::ssize(outcomes), "check"));
+  const std::string summary = fmt::format("{} of {} passed\n", passed, counted(std::ssize(outcomes), "check"));
+  return format == Format::Github ? text + summary : summary + text;
 }
 
 }  // namespace onnx_mem

@@ -8,7 +8,9 @@
 #include "analyzer/ir/text.h"
 #include "app/check/config.h"
 #include "app/commands/commands.h"
+#include "app/commands/model_names.h"
 #include "app/commands/output.h"
+#include "app/options/unused.h"
 #include "app/report/table.h"
 
 namespace onnx_mem {
@@ -40,28 +42,41 @@ class Checker {
     if (!config)
       throw Error("no model is given, and no config was found",
                   "run `onnx-mem init`, or name models with --device or --limit");
-    const Strings models = find_models(config->folder());
+    Strings models = find_models(config->folder());
+    Strings on_hub;
     for (const ConfigEntry& entry : config->entries) {
-      if (std::ranges::any_of(models, [&](const std::string& model) {
-            return path_glob_matches(entry.pattern, config->relative(model));
-          }))
-        continue;
-      outcomes_.push_back({.model = entry.pattern,
-                           .status = Status::Error,
-                           .lines = {"this path in the config matches no model", "help: correct or remove its entry"}});
+      const auto matches = [&](const std::string& model) {
+        return path_glob_matches(entry.pattern, config->relative(model));
+      };
+      if (std::ranges::any_of(models, matches) || std::ranges::count(on_hub, entry.pattern) > 0) continue;
+      // A pretrained model is not searched for, so its entry names it in full.
+      const fs::path place = (config->folder() / entry.pattern).lexically_proximate(fs::current_path());
+      std::error_code ignored;
+      if (fs::exists(place, ignored)) {
+        models.push_back(place.string());
+      } else if (is_hub_id(entry.pattern)) {
+        on_hub.push_back(entry.pattern);
+      } else {
+        outcomes_.push_back({.model = entry.pattern,
+                             .status = Status::Error,
+                             .lines = {"this path in the config matches no model", "help: correct or remove its entry"}});
+      }
     }
     for (const std::string& model : models) check(model);
+    for (const std::string& model : on_hub) check(model);
     // Models that are gone leave the baseline.
     std::erase_if(baseline_in(config->folder()).entries, [&](const auto& entry) {
-      return std::ranges::none_of(
-          models, [&](const std::string& model) { return printable(config->relative(model)) == entry.first; });
+      return std::ranges::count(on_hub, entry.first) == 0 &&
+             std::ranges::none_of(models, [&](const std::string& model) {
+               return printable(config->relative(model)) == entry.first;
+             });
     });
   }
 
   void check(const std::string& model) {
     const std::optional<Config> config = config_for(fs::absolute(model).parent_path());
     const Config place = config.value_or(Config{fs::current_path() / kConfigName});
-    const std::string path = place.relative(model);
+    const std::string path = is_hub_id(model) ? model : place.relative(model);
     if (place.excludes(path)) return;
     Stored& stored = baseline_in(place.folder());
     std::vector<OptionValues> entries;
@@ -147,8 +162,9 @@ class Checker {
     // An automatic plan is made for the first device, and has to hold on all.
     if (request.recipe.remat == Remat::Auto) std::ranges::stable_sort(request.devices, {}, &Device::capacity);
     Session session = open_models({model}, settings);
+    std::vector<Result> results;
     for (const Scenario& scenario : scenarios_of(session.adapted(request))) {
-      const Result result = analyze(session, scenario, Detail::Verdicts);
+      const Result& result = results.emplace_back(analyze(session, scenario, Detail::Verdicts));
       const Recorded* recorded = known != nullptr ? find_record(*known, scenario) : nullptr;
       Outcome& outcome = outcomes_.emplace_back(judge_budget(session, settings, result, recorded));
       add_record(records, options, result);
@@ -156,6 +172,7 @@ class Checker {
       outcome.status = Status::Fail;
       outcome.lines.emplace_back("the baseline has no record of it; run `onnx-mem check --update-baseline`");
     }
+    for (const std::string& note : unused_options(options, results)) outcomes_.back().lines.push_back("note: " + note);
   }
 
   OptionValues flags_;

@@ -2,6 +2,7 @@
 
 #include "app/engine/engine.h"
 #include "app/options/settings.h"
+#include "app/report/report.h"
 
 namespace onnx_mem {
 
@@ -20,7 +21,8 @@ Scenario first_scenario(Request request);
 
 Detail detail_for(const Settings& settings);  // as much as the format shows
 
-std::string render(const Findings& findings, const Settings& settings);
+TextStyle style_of(const Settings& settings);
+std::string render(Session& session, const Findings& findings, const Settings& settings);
 
 Exit run_report(const Invocation& invocation);
 Exit run_script(const Invocation& invocation);

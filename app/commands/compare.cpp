@@ -4,6 +4,7 @@
 #include "app/commands/commands.h"
 #include "app/commands/models.h"
 #include "app/commands/output.h"
+#include "app/options/unused.h"
 #include "app/report/report.h"
 
 namespace onnx_mem {
@@ -73,6 +74,7 @@ Exit run_compare(const Invocation& invocation) {
     }
   }
   show_progress("");
+  note_unused_options(invocation.options, findings.results);
   for (const Failure& failure : findings.failures) print_error(failure.model + ": " + failure.message, failure.help);
   if (settings.format == Format::Json || settings.format == Format::Html) {
     deliver(settings, settings.format == Format::Json ? findings_json(findings) : findings_html(findings));

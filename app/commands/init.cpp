@@ -6,6 +6,7 @@
 #include "analyzer/ir/text.h"
 #include "app/check/config.h"
 #include "app/commands/commands.h"
+#include "app/commands/model_names.h"
 #include "app/commands/output.h"
 #include "app/engine/result.h"
 
@@ -45,7 +46,7 @@ Exit run_init(const Invocation& invocation) {
   std::string text =
       "# Budgets for `onnx-mem check`. An entry takes any option of `onnx-mem init --help` as a key.\nversion = 1\n";
   for (const std::string& model : models) {
-    text += fmt::format("\n[[model]]\npath = {}\n{}", toml_string(config.relative(model)),
+    text += fmt::format("\n[[model]]\npath = {}\n{}", toml_string(is_hub_id(model) ? model : config.relative(model)),
                         options_as_toml(invocation.options));
     try {
       Session session = open_models({model}, settings);

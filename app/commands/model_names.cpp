@@ -48,7 +48,8 @@ std::string remedy_for(const std::string& ending) {
   return one_of(ending, {".engine", ".plan", ".ort"}) ? "give the .onnx file that it was built from" : "";
 }
 
-bool has_file_ending(const std::string& argument, const std::string& ending) {
+bool has_file_ending(const std::string& argument) {
+  const std::string ending = lowercase(fs::path(argument).extension().string());
   return !remedy_for(ending).empty() || contains(lowercase(argument), ".onnx") ||
          one_of(ending, {".json", ".yaml", ".yml", ".toml", ".txt", ".gz", ".zip", ".tar", ".npz", ".onx", ".py"});
 }
@@ -73,6 +74,11 @@ bool may_be_path(const Strings& parts) {
           }));
 }
 
+bool is_model_name(const std::string& argument) {
+  const Strings parts = split(argument.substr(0, argument.find('@')), '/');
+  return parts.size() <= 2 && std::ranges::all_of(parts, is_hub_word) && !has_file_ending(argument) && !may_be_path(parts);
+}
+
 // The first part of the path that is missing may be a slip for one that is there.
 [[noreturn]] void refuse_missing(const fs::path& path) {
   fs::path missing = path;
@@ -84,6 +90,8 @@ bool may_be_path(const Strings& parts) {
 }
 
 }  // namespace
+
+bool is_hub_id(const std::string& argument) { return contains(argument, "/") && is_model_name(argument); }
 
 bool names_pretrained_model(const std::string& argument) {
   const fs::path path = argument;
@@ -100,10 +108,7 @@ bool names_pretrained_model(const std::string& argument) {
   // Libraries such as ultralytics take the name of a file that they then download.
   if (!remedy_for(ending).empty() && !path.has_parent_path())
     throw Error(fmt::format("there is no such file, and a {} file is not an ONNX model", ending), remedy_for(ending));
-  const Strings parts = split(argument.substr(0, argument.find('@')), '/');
-  if (parts.size() > 2 || !std::ranges::all_of(parts, is_hub_word) || has_file_ending(argument, ending) ||
-      may_be_path(parts))
-    refuse_missing(path);
+  if (!is_model_name(argument)) refuse_missing(path);
   return true;
 }
 

@@ -11,6 +11,8 @@
 
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/text.h"
+#include "app/check/baseline.h"
+#include "app/check/config.h"
 #include "app/platform.h"
 #include "app/report/table.h"
 
@@ -98,12 +100,20 @@ void deliver(const Settings& settings, const std::string& text) {
   if (!written && errno != EPIPE) cannot_write("the output", last_failure());
 }
 
-void protect_models(const Settings& settings, const Strings& models) {
+void protect_inputs(const Settings& settings, const Strings& models) {
   std::error_code ignored;
   const bool is_model = std::ranges::any_of(
       models, [&](const std::string& model) { return fs::equivalent(model, settings.output, ignored); });
   if (is_model || lowercase(settings.output).ends_with(".onnx"))
     throw Error(fmt::format("--output {} would overwrite a model", settings.output), "name another file");
+  Strings inputs = settings.device_files;
+  inputs.push_back(settings.config);
+  const std::string name = follow_links(settings.output).filename().string();
+  const bool is_read =
+      one_of(name, {kBaselineName, kConfigName, "pyproject.toml", "config.json", "adapter_config.json"}) ||
+      std::ranges::any_of(inputs, [&](const std::string& file) { return fs::equivalent(file, settings.output, ignored); });
+  if (is_read)
+    throw Error(fmt::format("--output {} would overwrite a file that onnx-mem reads", settings.output), "name another file");
 }
 
 void require_format(const Settings& settings, std::initializer_list<Format> formats) {
@@ -124,6 +134,8 @@ void print_error(const std::string& message, const std::string& help) {
                                        help.empty() ? "" : fmt::format("  help: {}\n", printable(help)));
   std::fputs(text.c_str(), stderr);
 }
+
+void print_note(const std::string& note) { std::fputs(fmt::format("note: {}\n", printable(note)).c_str(), stderr); }
 
 void show_progress(const std::string& text) {
   if (platform::is_terminal(stderr))

@@ -2,6 +2,8 @@
 
 #include "app/commands/commands.h"
 #include "app/commands/output.h"
+#include "app/options/unused.h"
+#include "app/report/answer.h"
 #include "app/report/table.h"
 
 namespace onnx_mem {
@@ -19,6 +21,16 @@ Exit run_dump(const Invocation& invocation) {
   return Exit::Done;
 }
 
+std::string next_step(Session& session, const Result& result, const Settings& settings) {
+  if (result.devices.front().verdict == Verdict::Fits) return "";
+  // A script's safe batch has been confirmed by a run, which advice knows nothing of.
+  if (result.script && result.devices.front().safe_batch > 0 && result.script->changes.empty()) return "";
+  Request request = result.scenario.request;
+  request.devices = {result.devices.front().device};
+  request.devices_chosen = true;
+  return next_step_text(best_change(session, request, latitude_of(settings)));
+}
+
 }  // namespace
 
 Detail detail_for(const Settings& settings) {
@@ -26,15 +38,15 @@ Detail detail_for(const Settings& settings) {
   return settings.format == Format::Text && !settings.mode ? Detail::SafeBatches : Detail::Batches;
 }
 
-std::string render(const Findings& findings, const Settings& settings) {
+TextStyle style_of(const Settings& settings) { return {wants_colour(settings), settings.shows_details}; }
+
+std::string render(Session& session, const Findings& findings, const Settings& settings) {
   if (settings.format == Format::Json) return findings_json(findings);
   if (settings.format == Format::Html) return findings_html(findings);
   if (settings.format != Format::Text) return comparison_table(findings, settings.format);
-  if (!settings.mode && !findings.results.front().script) return overview_text(findings, wants_colour(settings));
-  std::string text;
-  for (const Result& result : findings.results)
-    text += (text.empty() ? "" : "\n") + detail_text(result, wants_colour(settings));
-  return text;
+  const Result& first = findings.results.front();
+  if (!settings.mode && !first.script) return overview_text(findings, style_of(settings));
+  return scenario_text(findings.results, next_step(session, first, settings), style_of(settings));
 }
 
 Exit run_report(const Invocation& invocation) {
@@ -45,7 +57,9 @@ Exit run_report(const Invocation& invocation) {
   Session session = open_models(invocation.models, settings);
   const Detail detail =
       session.script() != nullptr ? std::max(detail_for(settings), Detail::Batches) : detail_for(settings);
-  deliver(settings, render(survey(session, session.adapted(request_of(settings)), detail), settings));
+  Findings findings = survey(session, session.adapted(request_of(settings)), detail);
+  note_unused_options(invocation.options, findings.results);
+  deliver(settings, render(session, findings, settings));
   return Exit::Done;
 }
 

@@ -56,7 +56,7 @@ ScriptSizes sizes_of(const SizeRequest& size, const Strings& program) {
 }
 
 void check_outputs(const Settings& settings, const std::string& script) {
-  protect_models(settings, {script});
+  protect_inputs(settings, {script});
   if (settings.save.empty()) return;
   if (!lowercase(settings.save).ends_with(".onnx"))
     throw Error(fmt::format("{} writes an ONNX file", setting::kSave), "give a name that ends in .onnx");
@@ -157,7 +157,7 @@ Exit run_and_report(const Invocation& invocation) {
   Findings findings = survey(session, adapted, std::max(detail_for(settings), Detail::Batches));
   confirm_safe_batch(*session.script(), recording, request, findings.results.front());
   add_largest_sizes(session, adapted, findings.results.front());
-  deliver(settings, render(findings, settings));
+  deliver(settings, render(session, findings, settings));
   return Exit::Done;
 }
 

@@ -81,9 +81,12 @@ class Adviser {
     if (can.runs_large_models && recipe().trains() && is_of_transformers) library_ = Library::Transformers;
   }
 
-  Advice run() {
+  void find_largest_sizes() {
     advice_.max_resolution = largest_resolution();
     advice_.max_tokens = most_tokens({});
+  }
+
+  Advice run() {
     if (!advice_.fits()) {
       without_cost();
       if (advice_.result.script) {
@@ -139,11 +142,11 @@ class Adviser {
   }
 
   // Nothing, where the model refuses the size.
-  std::optional<Result> with(const Adjustments& adjustments, Detail detail = Detail::Verdicts) {
+  std::optional<Result> with(const Adjustments& adjustments, Detail detail = Detail::Needs) {
     return with_only(completed(adjustments), detail);
   }
 
-  std::optional<Result> with_only(const Adjustments& adjustments, Detail detail = Detail::Verdicts) {
+  std::optional<Result> with_only(const Adjustments& adjustments, Detail detail = Detail::Needs) {
     const Request changed = changed_by(adjustments);
     try {
       if (changed.size != session_->size()) session_->resize(changed.size);
@@ -193,7 +196,9 @@ class Adviser {
 
   // The largest batch that fits after other changes, or 0.
   std::int64_t safe_batch(const Adjustments& adjustments) {
-    const std::optional<Result> result = may_change(Lever::Batch) ? with(adjustments, Detail::Batches) : std::nullopt;
+    if (!may_change(Lever::Batch)) return 0;
+    const std::optional<Result> result =
+        completed(adjustments).empty() ? advice_.result : with(adjustments, Detail::SafeBatches);
     return result ? std::min(result->devices.front().safe_batch.value_or(0), batch_ - 1) : 0;
   }
 
@@ -217,7 +222,7 @@ class Adviser {
   void without_cost() {
     Adjustments both;
     if (library_ == Library::Transformers) {
-      if (!completed({}).empty() && offer({}, "as in this recipe", "nothing but the code below")) return;
+      if (!completed({}).empty() && offer({}, "transformers' Trainer, set up as shown", "no other change")) return;
     } else if (advice_.result.details.late_zero_grad > 0) {
       both.push_back(to(ZeroGrad::Early));
       if (offer(both, "zero_grad() before the forward pass", "one line moves; transformers' Trainer does so already"))
@@ -274,13 +279,13 @@ class Adviser {
     if (may_change(Lever::Freeze) && recipe().training.groups.empty()) train_only_the_head();
   }
 
-  // Each rung keeps those below it, and the climb ends at the first that fits. Sharding is the way round all of them.
+  // Adds savings one by one until the job fits. Sharding is offered in place of those that alter the result.
   void for_transformers() {
     const Training& training = recipe().training;
     const Pretrained* model = request().pretrained.get();
     Adjustments kept;
-    const auto climb = [&](bool may, Adjustment rung, const std::string& description, const std::string& cost) {
-      if (may) kept.push_back(std::move(rung));
+    const auto add_saving = [&](bool may, Adjustment saving, const std::string& description, const std::string& cost) {
+      if (may) kept.push_back(std::move(saving));
       return may && offer(kept, description, cost);
     };
     const bool has_adapters = training.adapters.rank > 0 || (model != nullptr && model->has_adapters);
@@ -288,11 +293,11 @@ class Adviser {
     const bool may_mix = may_change(Lever::Types) && is_unreduced(recipe().precision);
     const bool is_float32 = request().native == Precision::Fp32 || recipe().precision == Precision::Fp32;
     accumulate({}, "");
-    bool fits = climb(may_mix && is_float32, to(Precision::Amp), "mixed precision", "16-bit arithmetic");
+    bool fits = add_saving(may_mix && is_float32, to(Precision::Amp), "mixed precision", "16-bit arithmetic");
     if (!fits && !kept.empty()) accumulate(kept, "mixed precision and ");
     const bool may_remat =
         may_change(Lever::Plans) && recipe().remat == Remat::None && (model == nullptr || model->takes_checkpoints);
-    fits = fits || climb(may_remat, to(Remat::Blocks), "checkpointed layers", "");
+    fits = fits || add_saving(may_remat, to(Remat::Blocks), "checkpointed layers", "");
     const Adjustments checkpointed = kept;
     if (const auto tokens = may_change(Lever::Tokens) && !fits ? most_tokens(kept) : std::nullopt;
         tokens >= kShortestContext) {
@@ -302,14 +307,14 @@ class Adviser {
     }
     // Beside a 16-bit base, autocast spares each adapter a float32 copy of its input.
     if (!fits && may_mix && !is_float32 && (may_adapt || has_adapters)) kept.push_back(to(Precision::Amp));
-    fits = fits || climb(may_adapt, to_adapters(kUsualRank), "LoRA", "only small adapters learn");
+    fits = fits || add_saving(may_adapt, to_adapters(kUsualRank), "LoRA", "only small adapters learn");
     const bool may_quantize = (may_adapt || has_adapters) && may_change(Lever::Types) && recipe().base != Base::Nf4 &&
                               !recipe().packs_as_config;
-    fits = fits || climb(may_quantize, to(Base::Nf4), "QLoRA", "4-bit frozen weights; slower");
-    fits = fits || climb(may_change(Lever::State) && is_adam(training.step.optimizer), to(Optimizer::Adam8Bit),
+    fits = fits || add_saving(may_quantize, to(Base::Nf4), "QLoRA", "4-bit frozen weights; slower");
+    fits = fits || add_saving(may_change(Lever::State) && is_adam(training.step.optimizer), to(Optimizer::Adam8Bit),
                          "8-bit optimizer state", "needs bitsandbytes");
     const bool may_chunk = !fits && model != nullptr && model->takes_liger && training.loss_chunks == 1;
-    fits = fits || climb(may_chunk && logits_hold_peak(kept), to_loss_chunks(kLossChunks), "a loss in chunks",
+    fits = fits || add_saving(may_chunk && logits_hold_peak(kept), to_loss_chunks(kLossChunks), "a loss in chunks",
                          "needs liger-kernel");
     if (!fits) accumulate(kept, "all of these and ");
     if (may_change(Lever::Sharding) && training.parallel.shard == Shard::None) shard(checkpointed);
@@ -441,6 +446,12 @@ Advice advise(Session& session, Request request, const Latitude& latitude) {
         !request.recipe.serves && !request.devices.front().cpu && request.recipe.deployment == Deployment();
     request.mode = trains ? Mode::Train : Mode::Inference;
   }
+  Adviser adviser(session, request, latitude);
+  adviser.find_largest_sizes();
+  return adviser.run();
+}
+
+Advice best_change(Session& session, const Request& request, const Latitude& latitude) {
   return Adviser(session, request, latitude).run();
 }
 
@@ -452,7 +463,7 @@ std::int64_t batch_within(Session& session, const Result& result, Bytes limit) {
         size.batch = tried;
         try {
           session.resize(size);
-          return analyze(session, result.scenario, Detail::Verdicts).highest_peak();
+          return analyze(session, result.scenario, Detail::Needs).highest_peak();
         } catch (const Error&) {
           return std::nullopt;
         }

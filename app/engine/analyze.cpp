@@ -36,17 +36,24 @@ void record_scenario(const Scenario& scenario, const Graph& graph, Facts& facts)
   facts.record(scenario.request.facts);
 }
 
-void weigh_alternatives(Session& session, Result& result) {
+void weigh_alternatives(Session& session, Bytes may_grow, Result& result) {
   if (!result.scenario.judges.empty()) return;
+  const bool is_any_tight = std::ranges::count(result.devices, Verdict::Tight, &DeviceResult::verdict) > 0;
   std::set<Reading> readings{Reading::WholeBatch};  // which is another size, and no other graph
   for (const Fact& fact : result.facts.all()) {
-    if (!fact.otherwise || !readings.insert(*fact.otherwise).second) continue;
+    // A reading that the range covers can settle a tight verdict, and change no other.
+    if (!fact.otherwise || (fact.widens_range && !is_any_tight) || !readings.insert(*fact.otherwise).second) continue;
     Alternative alternative{*fact.otherwise};
-    for (Family& family : families_of(session, result.scenario.with(result.remat.plan).with(*fact.otherwise))) {
-      if (family.members.front() == 0) alternative.peak = family.estimator.demand().live();
+    const Scenario other = result.scenario.with(result.remat.plan).with(*fact.otherwise);
+    for (Family& family : families_of(session, other, Estimator::Doubt::Ignored)) {
+      const Bytes peak = family.estimator.demand().live();
+      if (family.members.front() == 0) alternative.peak = peak;
       for (const std::size_t index : family.members) {
         const DeviceResult& fit = result.devices[index];
-        const Verdict verdict = family.estimator.requirement(fit.device).verdict(fit.device.capacity);
+        Requirement need = family.estimator.requirement(fit.device);
+        // The other readings are taken to add what they add to the answer itself.
+        need.high += with_margin(std::max<Bytes>(may_grow - (fact.widens_range ? std::max<Bytes>(peak - fit.peak, 0) : 0), 0));
+        const Verdict verdict = need.verdict(fit.device.capacity);
         if (verdict != fit.verdict) alternative.verdicts.emplace_back(fit.device.id, verdict);
       }
     }
@@ -127,7 +134,7 @@ Result analyze(Session& session, const Scenario& asked, Detail detail) {
     result.label = result.row = "whole program";
     result.parameters = script.parameters;
     result.trainable_parameters = script.trainable_parameters;
-  } else {
+  } else if (detail != Detail::Needs) {
     describe_model(session, graph, result);
   }
   result.details = estimator.demand().details(graph, result.timeline.peak_step);
@@ -138,7 +145,7 @@ Result analyze(Session& session, const Scenario& asked, Detail detail) {
   }
   judge_devices(session, families, detail, result);
   record_scenario(scenario, graph, result.facts);
-  weigh_alternatives(session, result);
+  if (detail != Detail::Needs) weigh_alternatives(session, estimator.demand().workload().may_grow, result);
   return result;
 }
 

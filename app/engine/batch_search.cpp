@@ -67,13 +67,24 @@ std::optional<double> BatchSearch::samples_per_second(std::int64_t batch, const 
   return seconds > 0 ? std::optional(static_cast<double>(batch) / seconds.value_or(1)) : std::nullopt;
 }
 
-std::int64_t BatchSearch::safe(const Device& device) {
+std::optional<Bytes> BatchSearch::high_end_at(std::int64_t batch, const Device& device) {
+  Environment hasty = estimator_->environment();
+  hasty.takes_upper_bound = true;
+  try {
+    Demand& demand = estimator_->demand_at(batch);
+    const Bytes bound = demand.on(device, hasty).sure_on(device.capacity);
+    return bound <= device.capacity ? bound : demand.on(device, estimator_->environment()).sure_on(device.capacity);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+std::int64_t BatchSearch::safe(const Device& device, std::int64_t most_asked) {
   const bool fragments = estimator_->scenario().runtime->capabilities().fragments;
   std::map<std::int64_t, std::optional<Bytes>> known;
   const auto high_at = [&](std::int64_t batch) {
     const auto [entry, is_new] = known.try_emplace(fragments ? checked_batch_from(batch) : batch);
-    if (const auto need = is_new ? requirement_at(entry->first, device) : std::nullopt)
-      entry->second = need->sure_on(device.capacity);
+    if (is_new) entry->second = high_end_at(entry->first, device);
     return entry->second;
   };
   std::int64_t safe = search(device, kSafeShare, &Requirement::high, high_at);
@@ -81,7 +92,7 @@ std::int64_t BatchSearch::safe(const Device& device) {
   const double reach = estimator_->scenario().trains() ? kReachInTraining : kReachInInference;
   for (std::int64_t batch = checked_batch_below(safe); batch > 0 && ratio(safe, batch) <= reach;
        batch = checked_batch_below(batch)) {
-    if (high_at(batch) > device.capacity) safe = checked_batch_below(batch);
+    if (checked_batch_below(batch) < most_asked && high_at(batch) > device.capacity) safe = checked_batch_below(batch);
   }
   return safe;
 }

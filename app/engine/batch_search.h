@@ -11,8 +11,8 @@ class BatchSearch {
  public:
   explicit BatchSearch(Estimator& estimator);
 
-  // The batch before the first whose verdict is not "fits"; or 0.
-  std::int64_t safe(const Device& device);
+  // The batch before the first whose verdict is not "fits"; or 0. Above `most_asked` it may be too high.
+  std::int64_t safe(const Device& device, std::int64_t most_asked = INT64_MAX);
   // A batch whose central figure is within the capacity, while that of the next is not; or 0. Fragmentation does not
   // grow evenly, so there may be several.
   std::int64_t largest(const Device& device);
@@ -20,6 +20,7 @@ class BatchSearch {
 
  private:
   std::int64_t search(const Device& device, double usual_share, Bytes Requirement::* end, const NeedAt& need_at);
+  std::optional<Bytes> high_end_at(std::int64_t batch, const Device& device);  // exact only where it does not fit
   std::optional<Requirement> requirement_at(std::int64_t batch, const Device& device);
 
   Estimator* estimator_;

@@ -60,6 +60,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
   const int peak = result.timeline.peak_step;
   if (peak < std::ssize(graph.nodes)) {
     result.peak_node = graph.nodes[peak].name.text();
+    result.peak_module = graph.module(graph.nodes[peak].module).path;
     result.peak_phase = graph.nodes[peak].phase;
   }
   result.exact = std::ranges::all_of(buffers, [&](const Buffer& buffer) { return graph[buffer.owner].exact; });
@@ -71,7 +72,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
     if (detail == Detail::Everything) result.buffers.push_back(row_of(graph, wiring, buffer));
     if (!buffer.alive_at(peak)) continue;
     alive.push_back(&buffer);
-    if (detail == Detail::SafeBatches) continue;
+    if (detail == Detail::SafeBatches || detail == Detail::Needs) continue;
     const TensorRow row = row_of(graph, wiring, buffer);
     by_module[graph.file->script ? row.module : group_of(row.module)] += row.bytes;
     by_operator[row.op] += row.bytes;

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kSmallestAnchor = 3;
 constexpr std::int64_t kAnchorDistance = 64;
 // The searches for devices of about one size try the same batches.
-constexpr std::size_t kRecentBatches = 6;
+constexpr std::size_t kRecentBatches = 3;
 constexpr std::int64_t kEveryBatchUpTo = 64;
 constexpr std::int64_t kChecksInDoubling = 16;
 

@@ -50,16 +50,16 @@ void keep_safe_batches(Session& session, const Scenario& scenario, RematResult& 
 }  // namespace
 
 bool is_replanned(const Recipe& recipe, const Plan& plan) {
-  // Without repeated blocks, the cuts are where the fewest bytes are alive.
+  // Without repeated blocks, the cuts are where the fewest tensors are alive.
   if (recipe.remat == Remat::Blocks) return !plan.empty() && plan.front().modules.empty();
   return recipe.trains() && recipe.remat != Remat::None;
 }
 
 Plan plan_at_limit(Session& session, const Scenario& scenario) {
+  if (scenario.recipe.remat == Remat::Blocks) return blocks_plan(session.forward(anchor_batches(session)[0], scenario));
   const Device& device = scenario.devices.front();
   Estimator plain(session, scenario.with(Plan()));
   std::int64_t batch = BatchSearch(plain).safe(device);
-  if (scenario.recipe.remat == Remat::Blocks) return blocks_plan(session.forward(batch + 1, scenario));
   Plan plan = lowest_plan(session, scenario, std::max<std::int64_t>(batch, 1));
   // At a small batch the weights hold the peak, and no plan lowers it. So the plan is made again near the answer.
   Estimator planned(session, scenario.with(plan));

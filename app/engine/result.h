@@ -69,6 +69,7 @@ struct Result {
 
   Timeline timeline;
   std::string peak_node;
+  std::string peak_module;  // empty where the file names none
   Phase peak_phase = Phase::Forward;
   std::vector<TensorRow> peak_tensors;  // the largest
   std::vector<Share> by_module;         // at the peak, largest first
@@ -79,6 +80,7 @@ struct Result {
   std::vector<DeviceResult> devices;
   std::string evidence;  // how far the verdicts have been checked
   Facts facts;
+  Strings unused;  // a sentence for each option that had no effect
   std::vector<Alternative> alternatives;
   std::optional<HostReport> host;
   std::optional<ScriptReport> script;
@@ -96,7 +98,8 @@ struct Result {
 };
 
 // SafeBatches leaves out max_batch and the shares of the peak, which tables of several scenarios do not show.
-enum class Detail : std::uint8_t { Verdicts, SafeBatches, Batches, Everything };
+// Needs is for the trials of a search: it also leaves out the description of the model, and the alternatives.
+enum class Detail : std::uint8_t { Needs, Verdicts, SafeBatches, Batches, Everything };
 
 Result analyze(Session& session, const Scenario& asked, Detail detail);
 // Every tensor of the file, with its place in the scenario's graph.

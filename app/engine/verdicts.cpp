@@ -34,34 +34,47 @@ void record_device(const DeviceResult& fit, const Environment& environment, Fact
     facts.record(Basis::Guess, fmt::format("{}; {} replaces that", statement, setting::kContext));
 }
 
+// `fit` may come with the safe batch of another runtime, which this one's need not pass.
 void find_batches(BatchSearch& search, Detail detail, DeviceResult& fit) {
-  const std::int64_t safe = search.safe(fit.device);
+  const std::int64_t most = fit.safe_batch.value_or(INT64_MAX);
+  const std::int64_t safe = search.safe(fit.device, most);
   fit.safe_batch = safe;
-  if (detail != Detail::SafeBatches && safe > 0) fit.samples_per_second = search.samples_per_second(safe, fit.device);
-  if (detail != Detail::SafeBatches || safe == 0) fit.max_batch = std::max(search.largest(fit.device), safe);
+  if (detail != Detail::SafeBatches || safe == 0) fit.max_batch = std::max(search.largest(fit.device), std::min(safe, most));
+  if (detail != Detail::SafeBatches && std::min(safe, most) > 0)
+    fit.samples_per_second = search.samples_per_second(std::min(safe, most), fit.device);
 }
 
 // Each batch gets a plan of its own, so the largest batches are not those of the requested batch's plan.
 void find_replanned_batches(Session& session, Scenario scenario, Detail detail, DeviceResult& fit) {
   scenario.devices = {fit.device};
-  Estimator plain(session, scenario.with(Plan()));
   if (const auto budget = scenario.recipe.budget) {
     // A budget above what the device holds makes no plan before the device is full.
+    Estimator plain(session, scenario.with(Plan()));
     BatchSearch search(plain);
     find_batches(search, detail, fit);
     if (plain.demand_at(fit.safe_batch.value_or(0) + 1).live() <= *budget) return;
+    fit.safe_batch.reset();
   }
   Estimator lowest(session, scenario.with(plan_at_limit(session, scenario)));
   BatchSearch search(lowest);
   find_batches(search, detail, fit);
 }
 
-DeviceResults judge(Session& session, const Scenario& scenario, Families& families, Detail detail, Facts& facts) {
+// The cuts of a graph without blocks can differ only at a batch of 1, which makes views of some copies.
+bool is_searched_with_other_plan(Session& session, Estimator& estimator) {
+  const Scenario& scenario = estimator.scenario();
+  return is_replanned(scenario.recipe, scenario.recipe.plan) &&
+         (scenario.recipe.remat != Remat::Blocks || plan_at_limit(session, scenario) != scenario.recipe.plan);
+}
+
+// `earlier` are the results of another runtime that has to hold too, if any.
+DeviceResults judge(Session& session, const Scenario& scenario, Families& families, Detail detail, Facts& facts,
+                    const DeviceResults& earlier = {}) {
   const Recipe& recipe = scenario.recipe;
-  const bool replans = is_replanned(recipe, families.front().estimator.scenario().recipe.plan);
   DeviceResults fits(scenario.devices.size());
   for (auto& [members, estimator] : families) {
-    const bool searches = detail != Detail::Verdicts && estimator.batch_can_change();
+    const bool searches = detail > Detail::Verdicts && estimator.batch_can_change();
+    const bool replans = searches && is_searched_with_other_plan(session, estimator);
     std::optional<BatchSearch> search;
     if (searches && !replans) search.emplace(estimator);
     for (const std::size_t index : members) {
@@ -69,8 +82,9 @@ DeviceResults judge(Session& session, const Scenario& scenario, Families& famili
       DeviceResult& fit = fits[index] = {device, estimator.requirement(device), estimator.demand().live()};
       fit.runtime = scenario.runtime->capabilities().name;
       if (detail != Detail::SafeBatches) fit.step_seconds = estimator.step_seconds(session.batch(), device);
+      if (!earlier.empty() && searches) fit.safe_batch = earlier[index].safe_batch;
       if (search) find_batches(*search, detail, fit);
-      if (searches && replans) find_replanned_batches(session, scenario, detail, fit);
+      if (replans) find_replanned_batches(session, scenario, detail, fit);
     }
     facts.record(estimator.graph().facts);
   }
@@ -120,7 +134,7 @@ DeviceResults judge_deployed(Session& session, Detail detail, Result& result) {
     Scenario scenario = result.scenario;
     scenario.runtime = runtime;
     Families families = families_of(session, scenario);
-    const DeviceResults judged = judge(session, scenario, families, detail, result.facts);
+    const DeviceResults judged = judge(session, scenario, families, detail, result.facts, fits);
     if (fits.empty()) {
       fits = judged;
       Estimator& first = families.front().estimator;
@@ -140,7 +154,7 @@ DeviceResults judge_deployed(Session& session, Detail detail, Result& result) {
 
 }  // namespace
 
-Families families_of(Session& session, Scenario scenario) {
+Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt) {
   const std::vector<Device> devices = scenario.devices;
   Families families;
   for (std::size_t index = 0; index < devices.size(); ++index) {
@@ -155,7 +169,7 @@ Families families_of(Session& session, Scenario scenario) {
       continue;
     }
     scenario.devices = {devices[index]};
-    families.push_back({{index}, Estimator(session, scenario)});
+    families.push_back({{index}, Estimator(session, scenario, doubt)});
   }
   return families;
 }

@@ -13,7 +13,7 @@ struct Family {
 using Families = std::list<Family>;
 
 // The first has the first device.
-Families families_of(Session& session, Scenario scenario);
+Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt = Estimator::Doubt::Covered);
 
 // Gives a result its devices, and the facts that their verdicts rest on.
 void judge_devices(Session& session, Families& families, Detail detail, Result& result);

@@ -33,7 +33,7 @@ Outcome run(Session& session, const Job& job) {
 
 // Every job needs the same two further batches. A thread makes one, so that none waits while another makes both.
 void prepare_anchor(Session& session, const Job& job, std::size_t worker) {
-  if (!session.inputs().batch() || job.detail == Detail::Verdicts) return;
+  if (!session.inputs().batch() || job.detail <= Detail::Verdicts) return;
   try {
     const std::int64_t batch = anchor_batches(session)[worker % 2];
     session.shaped(batch);

@@ -224,13 +224,13 @@ const std::vector<Option> kOptions{
     {"strict", "Size", Flag, "", "Refuse a size that the file's constants cannot take",
      [](S& s, V v) { s.size.strict = on(v); }},
 
-    {"mode", "Scenario", One, any<Mode>(), "One scenario in detail, in place of the overview",
+    {"mode", "Scenario", One, any<Mode>(), "Answer for inference or for training, in place of the overview of both",
      [](S& s, V v) { s.mode = chosen<Mode>(v); }},
     {"runtime", "Scenario", One, barred(runtime_names()), "Whose rules apply; xla is the default for Keras, and for any TPU",
      [](S& s, V v) { s.runtime = all_runtimes()[index_among(runtime_names(), v)]; }},
-    {"precision", "Scenario", One, any<Precision>(), "native is the file's own",
+    {"precision", "Scenario", One, any<Precision>(), "amp is mixed precision; native is the model's own type",
      [](S& s, V v) { s.precision = chosen<Precision>(v); }},
-    {"base", "Scenario", One, any<Base>(), "How frozen weights are stored", [](S& s, V v) { s.recipe.base = chosen<Base>(v); }},
+    {"base", "Scenario", One, any<Base>(), "How frozen weights are stored; nf4 with --lora is QLoRA", [](S& s, V v) { s.recipe.base = chosen<Base>(v); }},
     {"serve", "Scenario", One, "prefill|decode", "Inference that keeps a cache of keys and values", set_serving},
     {"batches", "Scenario", One, any<Batches>(), "Whether a pretrained model's sequences are padded, or all have full length",
      [](S& s, V v) { s.recipe.batches = chosen<Batches>(v); }},
@@ -241,7 +241,7 @@ const std::vector<Option> kOptions{
      [](S& s, V v) { s.recipe.reuse = !on(v); }},
     {"reorder", "Scenario", Flag, "", "With the graph runtime: look for an order with a lower peak",
      [](S& s, V v) { s.recipe.reorder = on(v); }},
-    {"remat", "Scenario", One, any<Remat>(), "Recompute activations; auto meets --budget or the first --device",
+    {"remat", "Scenario", One, any<Remat>(), "Checkpoint each block, or plan checkpoints for --budget or the first --device",
      [](S& s, V v) { s.recipe.remat = chosen<Remat>(v); }},
     {"budget", "Scenario", One, "SIZE", "The peak that --remat auto must meet",
      [](S& s, V v) { s.recipe.budget = size(s, v); }},
@@ -250,7 +250,7 @@ const std::vector<Option> kOptions{
      [](S& s, V v) { s.recipe.training.step.optimizer = chosen<Optimizer>(v); }},
     {"loss", "Training", One, any<Loss>(), "Default: the file's own, or else cross-entropy",
      [](S& s, V v) { s.recipe.training.loss = chosen<Loss>(v); }},
-    {"lora", "Training", One, "RANK", "Train only adapters, as peft adds them",
+    {"lora", "Training", One, "RANK", "Train only LoRA adapters of this rank",
      [](S& s, V v) { s.recipe.training.adapters.rank = parse_count(v); }},
     {"lora-targets", "Training", Many, "GLOB[,GLOB]", "The linear layers to adapt; default: all but the output head",
      [](S& s, V v) { for (V item : split(v, ',')) s.recipe.training.adapters.targets.emplace_back(trimmed(item)); }},
@@ -290,7 +290,7 @@ const std::vector<Option> kOptions{
     {"activations", "Training", One, any<ActivationChoice>(), "Whether LeakyReLU and ELU work in place",
      [](S& s, V v) { s.recipe.recovery.activations = chosen<ActivationChoice>(v); }},
 
-    {"device", "Devices", Many, "ID[,ID]", "Names of cards, ids from `onnx-mem devices`, usable sizes such as 12GiB, or a host as cpu:2GiB",
+    {"device", "Devices", Many, "ID[,ID]", "A card such as t4 or \"RTX 4090\", a size such as 12GiB, or a host as cpu:2GiB",
      [](S& s, V v) { for (V id : split(v, ',')) { s.device_names.emplace_back(trimmed(id)); s.has_decimal_sizes |= is_decimal_size(id); } }},
     {"device-file", "Devices", Many, "FILE", "A TOML file of your own devices", [](S& s, V v) { s.device_files.push_back(v); }},
     {"replicas", "Devices", One, "N", "Data-parallel copies", [](S& s, V v) { s.replicas = parse_count(v); }},
@@ -335,6 +335,8 @@ const std::vector<Option> kOptions{
 
     {"format", "Output", One, any<Format>(), "Default: text, or what --output's ending says",
      [](S& s, V v) { s.format = chosen<Format>(v); }},
+    {"details", "Output", Flag, "", "Show all that the text report has, and not only one screen",
+     [](S& s, V v) { s.shows_details = on(v); }},
     {"output", "Output", One, "FILE", "Write here, not to standard output", [](S& s, V v) { s.output = v; }},
 };
 // clang-format on
@@ -344,7 +346,9 @@ const std::vector<Option> kOptions{
 std::span<const Option> all_options() { return kOptions; }
 
 bool accepts(Command command, const Option& option) {
+  if (command == Command::Completion) return false;
   if (option.group == "Debugging") return command == Command::Report;
+  if (option.name == "details") return command == Command::Report || command == Command::Fit || command == Command::Run;
   if (option.group == "Output") return command != Command::Init;
   // A config must not be able to grant this, as it comes with the repository.
   if (option.group == "Pretrained") return command <= Command::Check;
@@ -352,6 +356,7 @@ bool accepts(Command command, const Option& option) {
   switch (command) {
     case Command::Run:
       return option.group == "Devices" || one_of(option.name, {"batch", "resolution", "tokens"});
+    case Command::Completion:
     case Command::Devices:
       return option.name == "device-file";
     case Command::Tensors:

@@ -12,7 +12,7 @@
 
 namespace onnx_mem {
 
-enum class Command : std::uint8_t { Report, Tensors, Compare, Fit, Check, Init, Devices, Run };
+enum class Command : std::uint8_t { Report, Tensors, Compare, Fit, Check, Init, Devices, Run, Completion };
 
 // Everything that options can say, from the command line or from a config file. request_of() fills in the devices.
 struct Settings : Request {
@@ -33,6 +33,7 @@ struct Settings : Request {
   std::string config;
 
   Format format = Format::Text;
+  bool shows_details = false;
   std::string output;
   std::string save;
   std::string dump_after;

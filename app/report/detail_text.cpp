@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analyzer/ir/text.h"
+#include "app/report/answer.h"
 #include "app/report/phrases.h"
 #include "app/report/report.h"
 #include "app/report/script_text.h"
@@ -13,6 +14,8 @@ namespace {
 
 constexpr std::size_t kShownShares = 5;
 constexpr std::size_t kShownCurvePoints = 6;
+constexpr std::size_t kShownTensors = 3;
+constexpr double kLeastShownShare = 0.001;
 
 std::string percent(Bytes part, Bytes whole) {
   return fmt::format("{:.0f}%", 100 * ratio(part, std::max<Bytes>(whole, 1)));
@@ -31,17 +34,16 @@ std::string padding_section(const Result& result, const Padding& padding) {
   return text;
 }
 
-std::string summary(const Result& result) {
-  const Scenario& scenario = result.scenario;
-  std::string text = fmt::format("{}, runtime {}: peak {}{}\n", result.label, scenario.runtime->capabilities().name,
-                                 peak_text(result), result.exact ? "" : " (an upper bound)");
+std::string summary(const Result& result, const std::string& title = "") {
   Strings parts;
   for (const Role role : {Role::Weight, Role::Activation, Role::Gradient, Role::Optimizer}) {
-    if (result.at_peak(role) > 0)
+    if (result.at_peak(role) >= scaled(result.peak(), kLeastShownShare) && result.at_peak(role) > 0)
       parts.push_back(fmt::format("{} {}", name_of(role), format_bytes(result.at_peak(role))));
   }
-  text += fmt::format("  {}\n", fmt::join(parts, ", "));
-  if (scenario.trains())
+  std::string text = wrapped(fmt::format("{}peak {}{}: {}", title, peak_text(result), result.exact ? "" : " (an upper bound)",
+                                         fmt::join(parts, ", ")),
+                             2);
+  if (result.scenario.trains() && result.trainable_parameters != result.parameters)
     text += fmt::format("  {} of {} parameters train\n", format_count(static_cast<double>(result.trainable_parameters)),
                         format_count(static_cast<double>(result.parameters)));
   if (result.cache_per_token > 0)
@@ -75,27 +77,65 @@ std::string meter_text(const Result& result) {
                      format_bytes(std::min(fit.need.reserved, fit.device.capacity)), printable(fit.device.id));
 }
 
-std::string device_section(const Result& result, bool colour) {
-  Table table({"device", "usable", "needs", "range", "safe batch", "max batch", "verdict"}, "lrrrrrl");
-  for (const DeviceResult& fit : result.devices) {
-    const auto batch = [&](std::optional<std::int64_t> each) -> std::string {
-      if (!each) return "fixed";
-      const std::int64_t in_all = result.batch_in_all(*each, fit.device);
-      return in_all != *each ? fmt::format("{} ({} in all)", *each, in_all) : std::to_string(*each);
-    };
-    table.add({fit.device.id, format_bytes(fit.device.capacity), format_bytes(fit.need.central),
-               fmt::format("{} to {}", format_bytes(fit.need.low), format_bytes(fit.need.high)), batch(fit.safe_batch),
-               batch(fit.max_batch),
-               fmt::format("{}{}", name_of(fit.verdict), fit.lacks.empty() ? "" : ", but no " + fit.lacks)});
+Strings device_row(const Result& result, const DeviceResult& fit, bool shows_largest, bool shows_time) {
+  const auto batch = [&](std::optional<std::int64_t> each) -> std::string {
+    if (!each) return "fixed";
+    const std::int64_t in_all = result.batch_in_all(*each, fit.device);
+    return in_all != *each ? fmt::format("{} ({} in all)", *each, in_all) : std::to_string(*each);
+  };
+  Strings row{fit.device.id,
+              lowercase(verdict_words(fit.verdict)) + (fit.lacks.empty() ? "" : ", but no " + fit.lacks),
+              format_bytes(fit.need.central),
+              fmt::format("{} to {}", format_bytes(fit.need.low), format_bytes(fit.need.high)),
+              format_bytes(fit.device.capacity),
+              batch(fit.safe_batch)};
+  if (shows_largest) row.push_back(batch(fit.max_batch));
+  if (shows_time) row.push_back(fit.step_seconds ? duration_text(*fit.step_seconds) : "");
+  return row;
+}
+
+std::string device_section(std::span<const Result> results, TextStyle style) {
+  const bool shows_time = std::ranges::any_of(results, [](const Result& result) {
+    return std::ranges::any_of(result.devices, [](const DeviceResult& fit) { return fit.step_seconds.has_value(); });
+  });
+  Strings header{"device", "verdict", "needs", "range", "usable", "safe batch"};
+  if (style.shows_details) header.emplace_back("max batch");
+  if (shows_time) header.emplace_back("step*");
+  Table table(header, "ll" + std::string(header.size() - 2, 'r'));
+  std::vector<Verdict> verdicts;
+  for (const Result& result : results) {
+    for (const DeviceResult& fit : result.devices) {
+      table.add(device_row(result, fit, style.shows_details, shows_time));
+      verdicts.push_back(fit.verdict);
+    }
   }
   const Strings lines = split(table.render(Format::Text), '\n');
   std::string text = lines.front() + "\n";
-  for (std::size_t index = 0; index < result.devices.size(); ++index)
-    text += painted(lines[index + 1], result.devices[index].verdict, colour) + "\n";
-  for (const std::string& line : {meter_text(result), setters_text(result), "evidence: " + result.evidence}) {
+  for (std::size_t index = 0; index < verdicts.size(); ++index)
+    text += painted(lines[index + 1], verdicts[index], style.colour) + "\n";
+  return shows_time ? text + "* an estimate of one step's time, without data loading\n" : text;
+}
+
+std::string meter_section(const Result& result, bool shows_details) {
+  const std::string evidence =
+      fmt::format("runtime {}; evidence: {}", result.scenario.runtime->capabilities().name, result.evidence);
+  std::string text;
+  for (const std::string& line : {meter_text(result), setters_text(result), shows_details ? evidence : ""}) {
     if (!line.empty()) text += wrapped(line, 2);
   }
   return text;
+}
+
+// Where the first device is only an example, or one of several.
+std::string other_devices_sentence(std::span<const Result> results) {
+  Strings ids;
+  for (const Result& result : results) {
+    for (const DeviceResult& fit : result.devices) {
+      if (fit.verdict == Verdict::Fits) ids.push_back(printable(fit.device.id));
+    }
+  }
+  const bool first_fits = results.front().devices.front().verdict == Verdict::Fits;
+  return first_fits || ids.empty() ? "" : fmt::format(" It fits on {}.", listing(ids));
 }
 
 std::string shares_section(const Result& result) {
@@ -117,10 +157,11 @@ std::string shares_section(const Result& result) {
   return table.render(Format::Text);
 }
 
-std::string remat_section(const Result& result) {
+std::string remat_section(const Result& result, bool shows_details) {
   const RematResult& remat = result.remat;
-  std::string text = fmt::format("\nremat: {:.1f}% of the forward FLOPs run again, moving {}\n",
-                                 100 * remat.recompute_fraction, format_bytes(remat.recomputed_bytes));
+  std::string text = fmt::format("\nremat: {}; {:.1f}% of the forward FLOPs run again, moving {}\n",
+                                 counted(std::ssize(remat.plan), "checkpoint"), 100 * remat.recompute_fraction,
+                                 format_bytes(remat.recomputed_bytes));
   if (!remat.budget_met) {
     text +=
         wrapped(fmt::format("no plan meets {}. The lowest peak is {}, set by {} in the {} pass; {} of it is weights "
@@ -130,7 +171,7 @@ std::string remat_section(const Result& result) {
                             format_bytes(result.at_peak(Role::Weight) + result.at_peak(Role::Optimizer))),
                 2);
   }
-  if (remat.curve.size() > 1) {
+  if (remat.curve.size() > 1 && shows_details) {
     Table table({"", "peak", "recomputed", "lower bound"}, "lrrr");
     const std::size_t shown = std::min(remat.curve.size(), kShownCurvePoints);
     for (std::size_t row = 0; row < shown; ++row) {
@@ -140,6 +181,9 @@ std::string remat_section(const Result& result) {
     }
     text += table.render(Format::Text);
   }
+  const auto& model = result.scenario.request.pretrained;
+  if (model && model->takes_checkpoints && result.scenario.recipe.remat == Remat::Blocks)
+    return text + "  in transformers that is gradient_checkpointing=True\n";
   if (const std::string snippet = plan_snippet(remat.plan); !snippet.empty()) return text + "\n" + snippet;
   for (const Segment& segment : remat.plan)
     text +=
@@ -147,63 +191,81 @@ std::string remat_section(const Result& result) {
   return text;
 }
 
-std::string shell_word(const std::string& word) {
-  std::string text = printable(word);
-  if (text.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-") == std::string::npos)
-    return text;
-  return fmt::format("'{}'", fmt::join(split(text, '\''), "'\\''"));
-}
-
-}  // namespace
-
-std::string detail_text(const Result& result, bool colour) {
-  if (result.script) {
-    return fmt::format("{}\n{}\n{}\n{}\n{}\n{}", heading(result, colour),
-                       script_verdict(result, *result.script, colour), summary(result), device_section(result, colour),
-                       script_section(result, *result.script), assumptions_section({result}));
-  }
-  std::string text = fmt::format("{}\n{}\n{}\n{}\n{}", heading(result, colour), summary(result),
-                                 device_section(result, colour), peak_section(result, 5), shares_section(result));
-  if (result.scenario.recipe.remat != Remat::None) text += remat_section(result);
-  if (result.host) text += host_section(*result.host, colour);
-  return text + "\n" + assumptions_section({result});
-}
-
-std::string advice_text(const Advice& advice, bool colour) {
+std::string largest_sizes(const Advice& advice) {
   const Result& result = advice.result;
-  const DeviceResult& fit = result.devices.front();
-  std::string text =
-      fmt::format("{}\n{}\n{}\n", heading(result, colour), summary(result), device_section(result, colour));
+  std::string text;
   if (result.resolution) {
-    const auto size = advice.max_resolution;
     text += fmt::format("largest resolution that fits at batch {}: {}\n", result.batch.value_or(1),
-                        size ? to_text(size->sides()) : "none");
+                        advice.max_resolution ? to_text(advice.max_resolution->sides()) : "none");
   }
   if (result.tokens) {
     text += fmt::format("most tokens that fit at batch {}: {}\n", result.batch.value_or(1),
                         advice.max_tokens ? std::to_string(*advice.max_tokens) : "none");
   }
-  if (fit.safe_batch) text += fmt::format("largest batch that fits at this size: {}\n", *fit.safe_batch);
-  // A session's options change what a device needs, and not the peak.
-  const bool shows_need = !result.scenario.trains();
-  if (!advice.fits()) {
-    text +=
-        advice.can_fit() ? "\nwhat makes it fit, cheapest first" : "\nnothing that was tried makes it fit for certain";
-    if (shows_need && !advice.remedies.empty()) text += ", with what it then needs";
-    text += advice.remedies.empty() ? "\n" : ":\n";
+  return text;
+}
+
+std::string remedies_section(const Advice& advice, bool colour) {
+  constexpr std::array kTitles{"Changes that keep the result, quickest first:", "Changes that alter the result:",
+                               "Other hardware:"};
+  const std::string indent(4, ' ');
+  std::string text;
+  for (const auto& [effect, word] : kWords<Consequence>) {
+    std::string group;
+    for (const Remedy& remedy : advice.remedies) {
+      if (remedy.effect != effect) continue;
+      const std::string time = remedy.time_ratio ? fmt::format(", {:.2f}x the time*", *remedy.time_ratio) : "";
+      group += wrapped(fmt::format("- {} ({}): {} at {}{}", printable(remedy.description), printable(remedy.cost),
+                                   painted(name_of(remedy.verdict), remedy.verdict, colour),
+                                   format_bytes(remedy.required), time),
+                       2);
+      if (!remedy.adjustments.empty()) group += "  " + wrapped(shell_flags(remedy), 2);
+      for (const std::string& line : remedy.code) group += indent + line + "\n";
+    }
+    if (!group.empty()) text += fmt::format("\n{}\n{}", kTitles[static_cast<std::size_t>(effect)], group);
   }
-  for (const Remedy& remedy : advice.remedies) {
-    Strings words;
-    std::ranges::transform(flags_of(remedy), std::back_inserter(words), shell_word);
-    if (words.empty()) words.emplace_back("in the script");
-    text += fmt::format("  {}  {:>9}  {}\n{:20}{}: {}\n",
-                        painted(fmt::format("{:<5}", name_of(remedy.verdict)), remedy.verdict, colour),
-                        format_bytes(shows_need ? remedy.required : remedy.peak), fmt::join(words, " "), "",
-                        printable(remedy.description), printable(remedy.cost));
-    for (const std::string& line : remedy.code) text += fmt::format("{:22}{}\n", "", line);
+  const bool has_times = std::ranges::any_of(advice.remedies, [](const Remedy& remedy) { return remedy.time_ratio.has_value(); });
+  return has_times ? text + "* an estimate for the same samples, beside the job as it was asked; without data loading\n" : text;
+}
+
+}  // namespace
+
+std::string scenario_text(std::span<const Result> results, const std::string& next_step, TextStyle style) {
+  const Result& first = results.front();
+  std::string opening = answer_text(first, style.colour) + other_devices_sentence(results);
+  if (first.script) opening += " " + script_sentences(*first.script);
+  opening = wrapped(opening, 0) + (next_step.empty() ? "" : wrapped(next_step, 2)) + unused_section(first);
+  std::vector<Section> sections{{fmt::format("{}\n{}{}", opening, heading(first, style.colour), device_section(results, style))}};
+  for (const Result& result : style.shows_details ? results : results.first(1)) {
+    const std::string title =
+        results.size() > 1 ? fmt::format("on {}, ", printable(result.devices.front().device.id)) : "";
+    sections.push_back({"\n" + summary(result, title)});
+    sections.push_back({meter_section(result, style.shows_details), true});
+    if (result.script) {
+      sections.push_back({"\n" + script_section(result, *result.script)});
+      continue;
+    }
+    sections.push_back({"\n" + peak_section(result, style.shows_details ? kShownShares : kShownTensors), true});
+    sections.push_back({"\n" + shares_section(result), true});
+    if (result.scenario.recipe.remat != Remat::None) sections.push_back({remat_section(result, style.shows_details)});
   }
-  if (result.host) text += host_section(*result.host, colour);
-  return text + "\n" + assumptions_section({result});
+  if (first.host) sections.push_back({host_section(*first.host, style.colour)});
+  sections.push_back({assumptions_section(results, style.shows_details)});
+  return one_screen(sections, style.shows_details);
+}
+
+std::string advice_text(const Advice& advice, TextStyle style) {
+  const Result& result = advice.result;
+  const std::span results(&result, 1);
+  const std::string opening = wrapped(answer_text(result, style.colour), 0) +
+                              (advice.fits() ? "" : wrapped(next_step_text(advice), 2)) + unused_section(result);
+  return one_screen(
+      {{fmt::format("{}\n{}{}", opening, heading(result, style.colour), largest_sizes(advice))},
+       {remedies_section(advice, style.colour)},
+       {fmt::format("\n{}\n{}{}", device_section(results, style), summary(result), meter_section(result, style.shows_details)), true},
+       {result.host ? host_section(*result.host, style.colour) : ""},
+       {assumptions_section(results, style.shows_details)}},
+      style.shows_details);
 }
 
 }  // namespace onnx_mem

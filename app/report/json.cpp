@@ -214,6 +214,7 @@ Json result_json(const Result& result) {
             {"devices", array_of(result.devices, [&](const DeviceResult& fit) { return fit_json(result, fit); })},
             {"evidence", result.evidence},
             {"assumptions", result.facts.statements()},
+            {"unused_options", result.unused},
             {"facts", array_of(result.facts.all(), fact_json)},
             {"alternatives",
              array_of(result.alternatives, [&](const Alternative& other) { return alternative_json(result, other); })}};

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 
 #include "analyzer/ir/text.h"
 #include "app/report/table.h"
@@ -13,6 +14,9 @@ namespace onnx_mem {
 namespace {
 
 constexpr std::size_t kSparkWidth = 24;
+constexpr std::int64_t kScreenLines = 40;
+constexpr std::size_t kModuleWidth = 34;
+constexpr std::size_t kTensorWidth = 24;
 
 }  // namespace
 
@@ -66,8 +70,9 @@ std::string inputs_text(const Result& result) {
 
 std::string heading(const Result& result, bool colour) {
   const std::string name = printable(result.model);
-  return wrapped(fmt::format("{}   {} parameters   input {}", colour ? "\x1b[1m" + name + "\x1b[0m" : name,
-                             format_count(static_cast<double>(result.parameters)), printable(inputs_text(result))),
+  return wrapped(fmt::format("{}   {} parameters   {}{}", colour ? "\x1b[1m" + name + "\x1b[0m" : name,
+                             format_count(static_cast<double>(result.parameters)), result.script ? "" : "input ",
+                             printable(inputs_text(result))),
                  2);
 }
 
@@ -82,11 +87,13 @@ std::string peak_section(const Result& result, std::size_t tensors) {
                                 : fmt::format(" ({})", name_of(result.peak_phase));
   Table table({}, "lrlll");
   for (const TensorRow& row : std::span(result.peak_tensors).first(std::min(tensors, result.peak_tensors.size()))) {
-    table.add({"", format_bytes(row.bytes), std::string(name_of(row.type.dtype)), to_text(row.type.shape),
-               shortened(row.name, 54)});
+    table.add({"", format_bytes(row.bytes), shortened(row.module, kModuleWidth),
+               fmt::format("{} {}", name_of(row.type.dtype), to_text(row.type.shape)), shortened(row.name, kTensorWidth)});
   }
-  return fmt::format("{}  peak at {}{}\n{}", sparkline(result.timeline), shortened(printable(result.peak_node), 52),
-                     phase, table.render(Format::Text));
+  const bool has_module = !result.peak_module.empty();
+  return fmt::format("{}  the peak is {} {}{}\n{}", sparkline(result.timeline), has_module ? "in" : "at",
+                     shortened(printable(has_module ? result.peak_module : result.peak_node), 46), phase,
+                     table.render(Format::Text));
 }
 
 std::string zero_grad_text(const Result& result) {
@@ -106,7 +113,7 @@ std::string setters_text(const Result& result) {
   for (const auto& [runtime, ids] : devices)
     parts.push_back(devices.size() == 1 ? std::string(runtime)
                                         : fmt::format("{} on {}", runtime, listing(ids, ids.size())));
-  return fmt::format("the limit is set by {}", fmt::join(parts, "; "));
+  return fmt::format("the safe batch is set by {}", fmt::join(parts, "; "));
 }
 
 std::string host_section(const HostReport& host, bool colour) {
@@ -130,20 +137,61 @@ std::string alternative_text(const Result& result, const Alternative& other) {
                      format_bytes(other.peak), listing(verdicts));
 }
 
-std::string assumptions_section(const std::vector<Result>& results) {
+std::string unused_section(const Result& result) {
+  std::string text;
+  for (const std::string& note : result.unused) text += wrapped("note: " + note, 2);
+  return text;
+}
+
+std::string duration_text(double seconds) {
+  if (seconds < 1) return fmt::format("{:.0f} ms", std::max(1000 * seconds, 1.0));
+  return fmt::format("{:.1f} s", seconds);
+}
+
+std::string batch_legend(std::span<const Result> results) {
+  std::set<std::string> cells;
+  for (const Result& result : results) {
+    for (const DeviceResult& fit : result.devices) cells.insert(batch_cell(fit));
+  }
+  Strings parts;
+  if (cells.contains("✗")) parts.emplace_back("✗ does not fit at batch 1");
+  if (cells.contains("1~")) parts.emplace_back("1~ tight at batch 1");
+  if (cells.contains("–")) parts.emplace_back("– lacks the precision");
+  if (!std::ranges::all_of(results, &Result::exact)) parts.emplace_back("≤ an upper bound: some sizes depend on the data");
+  return fmt::format("{}", fmt::join(parts, "   "));
+}
+
+std::string one_screen(const std::vector<Section>& sections, bool all) {
+  const auto lines_of = [](const Section& section) { return std::ranges::count(section.text, '\n'); };
+  std::int64_t room = kScreenLines - 1;
+  for (const Section& section : sections) room -= section.is_optional ? 0 : lines_of(section);
+  std::string text;
+  for (const Section& section : sections) {
+    if (section.is_optional && !all && lines_of(section) > room) continue;
+    room -= section.is_optional ? lines_of(section) : 0;
+    text += section.text;
+  }
+  return all ? text : text + "--details shows more.\n";
+}
+
+std::string assumptions_section(std::span<const Result> results, bool all) {
   Strings lines;
   const auto say = [&](const std::string& line) {
     if (std::ranges::find(lines, line) == lines.end()) lines.push_back(line);
   };
   for (const Result& result : results) {
-    std::ranges::for_each(result.facts.statements(), say);
+    for (const Fact& fact : result.facts.all()) {
+      // A calibration's fact has the flag that carries it over.
+      if (all || fact.basis <= Basis::Evidence || contains(fact.statement, "--calibrate")) say(fact.statement);
+    }
     for (const Alternative& other : result.alternatives) say(alternative_text(result, other));
   }
   const auto counts_ram = [](const Result& result) { return result.host || result.devices.front().device.cpu; };
-  if (!results.empty() && std::ranges::none_of(results, counts_ram))
+  if (all && !results.empty() && std::ranges::none_of(results, counts_ram))
     say(results.front().script ? "host RAM is not counted"
                                : "host RAM is not counted; --shuffle-buffer and --dataset add it");
-  std::string text = "assumed:\n";
+  if (lines.empty()) return "";
+  std::string text = "\nassumed:\n";
   for (const std::string& line : lines) text += wrapped("- " + printable(line), 2);
   return text;
 }

@@ -19,10 +19,20 @@ std::string zero_grad_text(const Result& result);  // these two may be empty
 std::string setters_text(const Result& result);
 std::string host_section(const HostReport& host, bool colour);
 std::string alternative_text(const Result& result, const Alternative& other);
-std::string assumptions_section(const std::vector<Result>& results);
+std::string unused_section(const Result& result);
+// Without `all`, it leaves out what the user or the file has stated.
+std::string assumptions_section(std::span<const Result> results, bool all);
+std::string duration_text(double seconds);
 Strings flags_of(const Remedy& remedy);
 std::string plan_snippet(const Plan& plan);  // Python; empty for a plan without modules
 
-constexpr std::string_view kBatchLegend = "✗ not even batch 1   ~ tight even at batch 1   – lacks the precision";
+// The sections in order. Unless `all` is set, one that is optional is left out where it would overflow the screen.
+struct Section {
+  std::string text;
+  bool is_optional = false;
+};
+std::string one_screen(const std::vector<Section>& sections, bool all);
+
+std::string batch_legend(std::span<const Result> results);  // of the marks that batch_cell gives for these; may be empty
 
 }  // namespace onnx_mem

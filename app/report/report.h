@@ -7,9 +7,15 @@
 // Results as text, tables, JSON and HTML.
 namespace onnx_mem {
 
-std::string overview_text(const Findings& findings, bool colour);
-std::string detail_text(const Result& result, bool colour);
-std::string advice_text(const Advice& advice, bool colour);
+struct TextStyle {
+  bool colour = false;
+  bool shows_details = false;  // or else one screen
+};
+
+std::string overview_text(const Findings& findings, TextStyle style);
+// One scenario, whose devices may be divided among several results. `next_step` follows the answer.
+std::string scenario_text(std::span<const Result> results, const std::string& next_step, TextStyle style);
+std::string advice_text(const Advice& advice, TextStyle style);
 // In text, Markdown or CSV.
 std::string comparison_table(const Findings& findings, Format format);
 std::string tensor_table(const std::vector<TensorRow>& rows, Format format);

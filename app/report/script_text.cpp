@@ -57,19 +57,11 @@ std::string changes_of(const Result& result, const ScriptReport& script) {
 
 }  // namespace
 
-std::string script_verdict(const Result& result, const ScriptReport& script, bool colour) {
-  const DeviceResult& fit = result.devices.front();
-  constexpr std::array kOpenings{"Fits", "May not fit", "Does not fit"};
-  std::string text =
-      fmt::format("{} on {}: it needs about {} of {}. The peak is in {}, at {}.",
-                  painted(kOpenings[static_cast<std::size_t>(fit.verdict)], fit.verdict, colour),
-                  printable(fit.device.id), format_bytes(fit.need.central), format_bytes(fit.device.capacity),
-                  word_of(script.phase), printable(place_of(script.site)));
-  if (fit.safe_batch)
-    text += *fit.safe_batch > 0 ? fmt::format(" The largest safe batch is {}.", *fit.safe_batch) : " No batch is safe.";
+std::string script_sentences(const ScriptReport& script) {
+  std::string text = fmt::format("The peak is in {}, at {}.", word_of(script.phase), printable(place_of(script.site)));
   if (script.max_resolution) text += fmt::format(" At this batch, images of up to {} px fit.", *script.max_resolution);
   if (script.max_tokens) text += fmt::format(" At this batch, up to {} tokens fit.", *script.max_tokens);
-  return wrapped(text, 0);
+  return text;
 }
 
 std::string script_section(const Result& result, const ScriptReport& script) {

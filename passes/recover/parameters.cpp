@@ -94,6 +94,47 @@ bool is_grid(const Matcher& match, TensorId id) {
   return (long_axes > 2 && (shape.back() == 2 || is_joined_as_channels)) || !reaches_layer(match, id);
 }
 
+// Whether a tensor has been cut up, joined or squashed since the last layer, as a detector's raw boxes are. A bias or a
+// learned scale follows its layer directly, and a norm's weight follows a mean.
+bool is_being_decoded(const Matcher& match, TensorId id) {
+  bool is_decoded = false;
+  TensorIds pending{id};
+  for (std::size_t next = 0; next < std::min(pending.size(), kDecodingSteps); ++next) {
+    const Node* node = match.producer(pending[next]);
+    if (node == nullptr || evidence_of_use(*node, 1) == Evidence::Parameter || node->op == OpId::ShapeOf) continue;
+    if (is_reduction(node->op) && !is_decoded) return false;
+    is_decoded = is_decoded || one_of(node->op, {OpId::Sigmoid, OpId::Exp, OpId::Softmax, OpId::Slice, OpId::Split,
+                                                 OpId::Concat});
+    for (const TensorId input : node->inputs) {
+      if (input != TensorId::None && !match.is_weight(input) && std::ranges::count(pending, input) == 0)
+        pending.push_back(input);
+    }
+  }
+  return is_decoded;
+}
+
+// A table of strides or anchors, whatever it is called: no layer follows it, and all that it meets is being decoded.
+bool only_decodes(const Matcher& match, TensorId id) {
+  if (reaches_layer(match, id)) return false;
+  bool meets_any = false;
+  TensorIds pending{id};
+  for (std::size_t next = 0; next < pending.size(); ++next) {
+    for (const int step : match.wiring().readers(pending[next])) {
+      const Node& node = match.graph().nodes[step];
+      const auto activation = std::ranges::find_if(
+          node.inputs, [&](TensorId input) { return input != TensorId::None && !match.is_weight(input); });
+      if (activation == node.inputs.end()) {
+        node.for_each_output([&](TensorId output) { pending.push_back(output); });
+      } else if (is_broadcasting(node.op) && is_being_decoded(match, *activation)) {
+        meets_any = true;
+      } else {
+        return false;
+      }
+    }
+  }
+  return meets_any;
+}
+
 enum class Weight : std::uint8_t { Constant, Parameter, BufferByName };
 
 Weight kind_of(const Matcher& match, TensorId id, Evidence use) {
@@ -106,7 +147,7 @@ Weight kind_of(const Matcher& match, TensorId id, Evidence use) {
   if (use == Evidence::None) {
     const bool named = habits.dotted_names_are_parameters && contains(name, ".");
     if ((tensor.count() <= 1 && !named) || feeds_sine(match, id)) return Weight::Constant;
-    if (is_grid(match, id)) return Weight::BufferByName;
+    if (is_grid(match, id) || only_decodes(match, id)) return Weight::BufferByName;
   }
   return named_as_buffer(name, use) ? Weight::BufferByName : Weight::Parameter;
 }
@@ -143,7 +184,7 @@ void mark(Graph& graph) {
 
 Pass mark_parameters() {
   return {"parameters", "a sized graph",
-          "requires_grad on parameters, and may_train on weights that are only named as buffers", mark};
+          "requires_grad on parameters, and may_train on weights that are only guessed to be buffers", mark};
 }
 
 Pass hold_unread_weights() {

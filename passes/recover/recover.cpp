@@ -50,7 +50,8 @@ Passes recovery_passes(const Graph& shaped, const RecoverOptions& options) {
   // A recording has lost nothing. Only what the user asks to change is changed.
   if (shaped.is_recording())
     return {hold_unread_weights(), recover_attention(options.attention), add_dropout(options.dropout)};
-  return {mark_parameters(),
+  return {recover_splits(),
+          mark_parameters(),
           drop_python_arithmetic(),
           recover_keras_layers(options.batchnorm),
           recover_attention(options.attention),

@@ -12,6 +12,7 @@ namespace onnx_mem {
 Passes recovery_passes(const Graph& shaped, const RecoverOptions& options);
 
 // The passes of that list, in its order.
+Pass recover_splits();
 Pass mark_parameters();
 Pass hold_unread_weights();
 Pass drop_python_arithmetic();

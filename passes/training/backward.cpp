@@ -24,23 +24,18 @@ class Backward {
         plan_(own_checkpoints(graph)),
         options_(&options),
         wiring_(graph),
-        gradients_(graph.tensors.size(), kNone),
-        last_read_(graph.tensors.size(), -1) {
+        gradients_(graph.tensors.size(), kNone) {
     if (!plan_.empty())
       graph.facts.record(Basis::Hint, "the model has " + counted(std::ssize(plan_), "checkpoint") + " of its own");
     plan_.insert(plan_.end(), plan.begin(), plan.end());
     std::ranges::sort(plan_, {}, &Segment::first);
-    for (std::size_t index = 0; index < last_read_.size(); ++index) {
-      const auto id = static_cast<TensorId>(index);
-      if (!wiring_.readers(id).empty()) last_read_[index] = wiring_.readers(id).back();
-      if (wiring_.is_output(id)) last_read_[index] = INT32_MAX;
-    }
   }
 
   void run() {
     step_ = static_cast<int>(graph_->nodes.size());
-    graph_->nodes.reserve(3 * graph_->nodes.size());
-    graph_->tensors.reserve(3 * graph_->tensors.size());
+    const std::size_t growth = plan_.empty() ? 3 : 4;
+    graph_->nodes.reserve(growth * graph_->nodes.size());
+    graph_->tensors.reserve((growth + 1) * graph_->tensors.size());
     const int count = step_;
     seed();
     for (step_ = count - 1; step_ >= 0; --step_) {
@@ -218,8 +213,8 @@ class Backward {
     while (graph_->nodes[last + 1].phase != Phase::Backward && graph_->nodes[last + 1].position <= segment->last)
       ++last;
     if (!segment->reentrant)
-      return &checkpoint_.emplace(*graph_, last_read_, first, last, last_recomputed(*graph_, step_));
-    Checkpoint& whole = checkpoint_.emplace(*graph_, last_read_, first, last, last);
+      return &checkpoint_.emplace(*graph_, wiring_, first, last, last_recomputed(*graph_, step_));
+    Checkpoint& whole = checkpoint_.emplace(*graph_, wiring_, first, last, last);
     // Its backward pass is one call, which has the results and their gradients as arguments.
     for (int step = first; step <= last; ++step) {
       for (const TensorId id : graph_->nodes[step].outputs) {
@@ -301,7 +296,6 @@ class Backward {
   const StepOptions* options_;
   Wiring wiring_;
   TensorIds gradients_;  // of each forward tensor
-  std::vector<int> last_read_;
   int step_ = 0;
   TensorIds outputs_;
   std::optional<Checkpoint> checkpoint_;

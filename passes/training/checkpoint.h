@@ -1,6 +1,5 @@
 #pragma once
 
-#include <unordered_map>
 
 #include "passes/training/training.h"
 
@@ -14,7 +13,7 @@ int last_recomputed(const Graph& graph, int last_saver);
 class Checkpoint {
  public:
   // Appends the recomputation of the steps from `first` to `stop`.
-  Checkpoint(Graph& graph, const std::vector<int>& last_forward_read, int first, int last, int stop);
+  Checkpoint(Graph& graph, const Wiring& wiring, int first, int last, int stop);
 
   [[nodiscard]] int first() const { return first_; }
   [[nodiscard]] TensorId recomputed(TensorId id) const;
@@ -25,8 +24,10 @@ class Checkpoint {
   void keep(const TensorIds& more);  // these and the inputs, until the last gradient
 
  private:
+  const Wiring* wiring_;  // of the forward pass
   int first_;
-  std::unordered_map<TensorId, TensorId> copies_;
+  // For each step that ran again: its results, and the first of their copies, which follow each other.
+  std::vector<std::pair<TensorIds, TensorId>> copied_;
   TensorIds inputs_;
   bool keeps_to_end_ = false;
 };

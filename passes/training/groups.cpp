@@ -134,7 +134,7 @@ Known<std::vector<Weight>> find_trained(const Graph& graph, const Training& trai
       std::move(weights),
       {Basis::Guess,
        fmt::format(
-           "named like buffers, and so not trained: {} ({}); the range covers {}, and onnx_mem.export would settle it",
+           "named or used like buffers, and so not trained: {} ({}); the range covers {}, and onnx_mem.export would settle it",
            listing(buffers, 3), format_bytes(bytes), how_to_choose(Reading::TrainingBuffers)),
        Reading::TrainingBuffers, true}};
 }

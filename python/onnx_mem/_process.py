@@ -7,7 +7,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 # Saving and restoring global state is right only for one thread at a time.
 LOCK = threading.RLock()
@@ -54,6 +53,8 @@ def this_thread() -> Iterator[Callable[[], bool]]:
 @contextlib.contextmanager
 def patched(owner: Any, name: str, stand_in: Callable[..., Any], kind: Any = lambda plain: plain) -> Iterator[None]:
     """Other threads get the original, and so does code that keeps a reference. `kind` may be `staticmethod`."""
+    from unittest import mock  # it imports asyncio, which would slow every cached answer
+
     original = getattr(owner, name)
     original = original.__func__ if kind is classmethod else original
     with this_thread() as is_ours:

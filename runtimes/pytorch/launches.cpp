@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analyzer/memory/cost.h"
+#include "passes/training/strides.h"
 
 namespace onnx_mem {
 namespace {
@@ -17,7 +18,9 @@ Work work_of(const Graph& graph, const Node& forward) {
     const std::int64_t groups = forward.attributes.integer("group", 1);
     if (groups == 1) return Work::Convolution;
     const Tensor& input = graph[forward.inputs[0]];
-    return input.rank() > 1 && input.shape[1] == groups ? Work::Depthwise : Work::Grouped;
+    // With its channels last, a depthwise convolution goes to cuDNN like any grouped one.
+    const bool has_own_kernel = input.rank() > 1 && input.shape[1] == groups && image_like(input, input.shape).empty();
+    return has_own_kernel ? Work::Depthwise : Work::Grouped;
   }
   if (is_matrix_product(forward.op) || is_recurrent(forward.op) || forward.op == OpId::Einsum) return Work::Product;
   if (is_in(forward.op, family::kAttention)) return Work::Attention;

@@ -52,7 +52,7 @@ class PyTorchDemand : public Demand {
     Bytes need = replay.pinned;
     // With room to spare, small tensors settle in large cached segments. A smaller card would have released those.
     const bool wastes = need > scaled(live(), 1 + kNegligibleWaste);
-    if (need <= limit && wastes && !environment.expandable_segments) {
+    if (need <= limit && wastes && !environment.expandable_segments && !environment.takes_upper_bound) {
       if (!without_room_) without_room_ = replay_pytorch(calls(), 0).pinned;
       need = std::min(need, *without_room_);
     }

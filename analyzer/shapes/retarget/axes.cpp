@@ -162,7 +162,13 @@ SharedAxis AxisTracker::derived(int step, TensorId result, std::size_t index) co
   const Shape& old = (*exported_)[result].shape;
   const Change change{old[index], (*graph_)[result].shape[index]};
   const std::int64_t rank = std::ssize(old);
-  if (makes_maps(node.op) && index > 1) return single(as_side(change, old, index));
+  if (makes_maps(node.op) && index > 1) {
+    // Tokens that pass through a convolution, as across the heads of attention, are still the pixels of their map.
+    const TrackedAxis* given = this->axis(node.input(0), index);
+    const bool keeps_tokens = given != nullptr && given->factors.size() > 1 && old_input(step, 0)[index] == change.from &&
+                              (*graph_)[node.inputs[0]].shape[index] == change.to;
+    return keeps_tokens ? known_->axes.at(node.inputs[0])[index] : single(as_side(change, old, index));
+  }
   // Channels that change are the kernels' own, as where each sample has its kernels.
   if (node.op == OpId::Conv && index == 1 && this->axis(node.input(1), 0) != nullptr)
     return known_->axes.at(node.inputs[1])[0];

@@ -57,6 +57,8 @@ class AxisTracker {
   // The same for a pair of neighbouring axes, such as the height and width of a feature map.
   [[nodiscard]] std::optional<Shape> became(std::int64_t height, std::int64_t width) const;
 
+  [[nodiscard]] Change batch() const { return known_->batch ? known_->batch->factors.front() : Change(); }
+
   void start(TensorId input, std::optional<std::size_t> batch_axis);
   // For a tensor that is the same as another, or a slice of it: a subgraph's input.
   void pass_on(const TensorIds& sources, TensorId id);

@@ -170,7 +170,10 @@ bool Patcher::stretch_generated(int step, Shape shape, std::size_t axis, std::in
     Ints repeats = op.integers(1);
     const std::int64_t unit = op.shape(0)[axis];
     if (repeats.size() != shape.size() || repeats[axis] == 0 || unit == 0) return false;
-    if (unit > 1 && (repeats[axis] == 1 || size % unit != 0))
+    // repeat(batch, 1, 1) on merged heads is exported as a repeat of 1.
+    const Change batch = axes_->batch();
+    const bool is_for_each_sample = axis == 0 && repeats[axis] == batch.from && size == checked_mul(unit, batch.to);
+    if (unit > 1 && !is_for_each_sample && (repeats[axis] == 1 || size % unit != 0))
       return size % repeats[axis] == 0 && stretch(step, 0, axis, size / repeats[axis]);
     repeats[axis] = size / unit;
     set_operand(step, 1, "", repeats);
@@ -185,6 +188,37 @@ bool Patcher::stretch_generated(int step, Shape shape, std::size_t axis, std::in
   shape[axis] = size;
   set_operand(step, slot, "", shape);
   return true;
+}
+
+// A table that is filled slice by slice: what is written, and where, grows with it.
+bool Patcher::stretch_scatter(int step, const Shape& shape, std::size_t axis, std::int64_t size) {
+  const Op op = evaluator_->op(graph_->nodes[step]);
+  const Shape indices = op.shape(1);
+  const Shape updates = op.shape(2);
+  if (!stretch(step, 0, axis, size)) return false;
+  if (updates.size() != shape.size() || updates[axis] != shape[axis]) return true;
+  const bool is_indexed = axis + (op.is(OpId::ScatterND) ? 1 : 0) < indices.size();
+  return stretch(step, 2, axis, size) && (!is_indexed || stretch(step, 1, axis, size));
+}
+
+// Every operand that has the axis's letter. An ellipsis stands for the first axes.
+bool Patcher::stretch_einsum(int step, const Shape& shape, std::size_t axis, std::int64_t size) {
+  const Op op = evaluator_->op(graph_->nodes[step]);
+  std::string equation(op.attributes().text("equation"));
+  std::erase(equation, ' ');
+  const std::size_t arrow = equation.find("->");
+  const std::size_t from_end = shape.size() - axis;
+  if (arrow == std::string::npos || equation.size() - arrow - 2 < from_end) return false;
+  const char letter = equation[equation.size() - from_end];
+  const Strings terms = split(equation.substr(0, arrow), ',');
+  bool any = false;
+  for (std::size_t slot = 0; letter != '.' && slot < terms.size() && op.has(slot); ++slot) {
+    const std::size_t at = terms[slot].find(letter);
+    if (at == std::string::npos || terms[slot].size() - at > op.shape(slot).size()) continue;
+    if (!stretch(step, slot, op.shape(slot).size() - (terms[slot].size() - at), size)) return false;
+    any = true;
+  }
+  return any;
 }
 
 bool Patcher::stretch_result(int step, TensorId result, std::size_t axis, std::int64_t size) {
@@ -216,6 +250,8 @@ bool Patcher::stretch_result(int step, TensorId result, std::size_t axis, std::i
     if (axis >= first && axis < first + count) return stretch(step, 1, axis - first, size);
     return stretch(step, 0, axis < first ? axis : axis + 1 - count, size);
   }
+  if (one_of(name, {OpId::ScatterND, OpId::ScatterElements})) return stretch_scatter(step, shape, axis, size);
+  if (name == OpId::Einsum) return stretch_einsum(step, shape, axis, size);
   if (name == OpId::GatherND) return axis + 1 < op.shape(1).size() && stretch(step, 1, axis, size);
   if (name == OpId::GatherElements) return stretch(step, 1, axis, size);
   // The last axis of a product belongs to the second operand; where that is a weight, the size is the architecture's.

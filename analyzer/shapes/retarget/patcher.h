@@ -36,6 +36,8 @@ class Patcher {
   bool stretch_concat(int step, std::size_t axis, std::int64_t size);
   bool stretch_slice(int step, std::size_t axis, std::int64_t size);
   bool stretch_generated(int step, Shape shape, std::size_t axis, std::int64_t size);
+  bool stretch_scatter(int step, const Shape& shape, std::size_t axis, std::int64_t size);
+  bool stretch_einsum(int step, const Shape& shape, std::size_t axis, std::int64_t size);
   void touch(int step);
 
   Graph* graph_;

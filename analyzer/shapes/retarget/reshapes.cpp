@@ -140,12 +140,25 @@ void Retargeter::adapt_expand() {
   replace(1, "", target);
 }
 
+// The exporter writes an assignment to a slice as an Expand of the value to the slice's shape, and a ScatterND.
+bool Retargeter::fills_table() const {
+  const Wiring& wiring = patcher_.wiring();
+  TensorId id = exported_->nodes[step_].outputs[0];
+  for (int reader = wiring.sole_reader(id); reader >= 0; reader = wiring.sole_reader(id)) {
+    const Node& next = exported_->nodes[reader];
+    if (next.op == OpId::ScatterND) return next.input(0) != id && (*exported_)[next.inputs[0]].role == Role::Weight;
+    if (!is_reshaping(next.op) && next.op != OpId::Concat) break;
+    id = next.outputs[0];
+  }
+  return false;
+}
+
 // Finds the axes that a literal 1 was expanded along.
 void Retargeter::expand_units(const Ints& before, Ints& target) const {
   const Shape& result = old_result();
   const std::size_t extra = result.size() - old(0).size();
   // Nobody expands a weight to its own size, unless that size is the batch: a class token, or learned queries.
-  const bool is_learned = op().in(0).role == Role::Weight && target.size() > 1 &&
+  const bool is_learned = op().in(0).role == Role::Weight && target.size() > 1 && !fills_table() &&
                           element_count(result) == element_count(old(0)) * batch_.from;
   const bool states_whole_shape = node().op == OpId::Expand && before == result && op().in(1).stored();
   std::optional<std::size_t> batch_axis;

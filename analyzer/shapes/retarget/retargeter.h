@@ -52,6 +52,7 @@ class Retargeter {
   void adapt_reshape();
   void reshape_by_sizes();
   void adapt_expand();
+  [[nodiscard]] bool fills_table() const;
   void expand_units(const Ints& before, Ints& target) const;
 
   // windows.cpp

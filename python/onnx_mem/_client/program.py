@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import re
 import shutil
@@ -21,6 +20,8 @@ _SHOWN_LINES = 30
 
 @functools.cache
 def _installed_with_package() -> str | None:
+    import importlib.metadata  # slow to import, and a cached export has no use for it
+
     # A notebook's kernel often lacks its environment's bin folder in PATH, so ask the installer's record.
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files(_NAME) or ():

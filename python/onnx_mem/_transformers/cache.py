@@ -1,10 +1,10 @@
-"""Keeps exports by the content of the config, of the libraries' versions and of the exporter."""
+"""Keeps exports by the content of the config, of the installed libraries and of the exporter."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.metadata
+import importlib.util
 import json
 import logging
 import os
@@ -22,15 +22,19 @@ from .source import Source, find_source
 _EXPORTER_FILES = ("_transformers/*.py", "_torch/**/*.py", "_torch/**/*.json")
 
 
-def _versions(source: Source) -> list[str]:
+def _installations(source: Source) -> list[object]:
+    """The file that an import would read changes with each installation, and is quicker to find than a version."""
     libraries = ["torch", "onnx", "timm" if source.is_timm else "transformers", *(["peft"] if source.adapter else [])]
-    try:
-        return [importlib.metadata.version(library) for library in libraries]
-    except importlib.metadata.PackageNotFoundError as missing:
-        raise ExportError(
-            f"reading this model from its config needs {missing.name}, which is not installed\n"
-            f"  help: pip install {' '.join(libraries)}"
-        ) from None
+    found: list[object] = []
+    for library in libraries:
+        spec = importlib.util.find_spec(library)
+        if not spec or not spec.origin:
+            raise ExportError(
+                f"reading this model from its config needs {library}, which is not installed\n"
+                f"  help: pip install {' '.join(libraries)}"
+            )
+        found.append((spec.origin, os.stat(spec.origin).st_mtime_ns))
+    return found
 
 
 def _digest(*files: Path) -> str:
@@ -40,7 +44,7 @@ def _digest(*files: Path) -> str:
 def _folder_for(source: Source, request: Request, stem: str) -> Path:
     package = Path(__file__).parents[1]
     exporter = _digest(*sorted(file for pattern in _EXPORTER_FILES for file in package.glob(pattern)))
-    model = key_of(source.settings, source.adapter, _versions(source), request.trust_remote_code, exporter)
+    model = key_of(source.settings, source.adapter, _installations(source), request.trust_remote_code, exporter)
     # Only an image among tokens needs an export for each resolution.
     resolution = request.resolution if request.is_exact or "vision_config" in source.settings else ()
     exact = (request.batch, request.tokens, request.inputs) if request.is_exact else ()

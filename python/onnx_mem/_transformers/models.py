@@ -26,6 +26,16 @@ class Loaded:
     notes: list[str] = field(default_factory=list)
 
 
+def create_timm_model(name: str, **arguments: Any) -> Any:
+    import timm
+
+    try:
+        with torch.device("meta"):
+            return timm.create_model(name, **arguments).train()
+    except RuntimeError:  # some constructors compute their widths with tensors, which needs data
+        return timm.create_model(name, **arguments).to("meta").train()
+
+
 def _build_timm(source: Source, request: Request) -> Loaded:
     import timm
 
@@ -45,8 +55,7 @@ def _build_timm(source: Source, request: Request) -> Loaded:
     if stated.get("fixed_input_size"):
         sides = (request.is_exact and list(request.resolution)) or sides
     overlay = {"input_size": (channels, *sides)}
-    with torch.device("meta"):
-        model = timm.create_model(name, pretrained_cfg_overlay=overlay, **arguments).train()
+    model = create_timm_model(name, pretrained_cfg_overlay=overlay, **arguments)
     return Loaded(source, model, model, notes=[f"The model is timm's {name}."])
 
 
