@@ -35,7 +35,8 @@ template <typename T>
 T typed(const toml::node& node, std::string_view key) {
   const auto value = node.value<T>();
   if (!value)
-    throw Error(fmt::format("line {}: `{}` has the wrong type", node.source().begin.line, key), "see docs/devices.md");
+    throw Error(fmt::format("line {}: `{}` has the wrong type", node.source().begin.line, key),
+                "see docs/reference/devices.md");
   return *value;
 }
 
@@ -73,7 +74,8 @@ Rates read_rates(const toml::table& table) {
     }
   }
   if (rates.fp32_tflops == 0 || rates.half_tflops == 0 || rates.gb_per_second == 0)
-    throw Error(fmt::format("line {}: `rates` needs fp32_tflops, half_tflops and gb_per_second", table.source().begin.line));
+    throw Error(
+        fmt::format("line {}: `rates` needs fp32_tflops, half_tflops and gb_per_second", table.source().begin.line));
   return rates;
 }
 
@@ -89,8 +91,9 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
   } else if (key == "capability") {
     device.capability = positive(value, key);
     if (device.capability > kHighestCapability) {
-      throw Error(fmt::format("line {}: no card has compute capability {}", value.source().begin.line, *device.capability),
-                  "write it with its point, as in 7.5");
+      throw Error(
+          fmt::format("line {}: no card has compute capability {}", value.source().begin.line, *device.capability),
+          "write it with its point, as in 7.5");
     }
   } else if (key == "usable_mib") {
     device.capacity = scaled(kMiB, positive(value, key));
@@ -123,7 +126,8 @@ void read_field(Device& device, std::string_view key, const toml::node& value) {
   } else if (key != "like") {
     const Strings keys{"id",     "name",     "kind",    "vendor",          "capability", "usable_mib",
                        "lacks",  "blas_mib", "shared",  "replicas",        "like",       "also",
-                       "source", "advised",  "display", "fused_attention", "notebook",   "replaced_by", "rates"};
+                       "source", "advised",  "display", "fused_attention", "notebook",   "replaced_by",
+                       "rates"};
     throw Error(fmt::format("line {}: unknown key or wrong type for `{}`", value.source().begin.line, key),
                 fmt::format("{}the keys are {}", suggestion(key, keys), listing(keys, keys.size())));
   }
@@ -167,7 +171,7 @@ void Catalogue::add(std::string_view text, const std::string& source, const Devi
     const toml::table file = toml::parse(text);
     const toml::array* entries = file["device"].as_array();
     if (entries == nullptr || !entries->is_array_of_tables() || file.size() != 1)
-      throw Error("it must hold [[device]] tables and nothing else", "see docs/devices.md");
+      throw Error("it must hold [[device]] tables and nothing else", "see docs/reference/devices.md");
     std::set<std::string> ids;
     for (const toml::node& entry : *entries) {
       const toml::table& fields = *entry.as_table();

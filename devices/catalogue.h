@@ -41,7 +41,7 @@ struct Device {
   Strings also;                 // other names that it is sold or printed under
   std::string source;           // of the capacity
   std::optional<Rates> rates;
-  bool advised = true;          // `fit` may offer it
+  bool advised = true;  // `fit` may offer it
 
   [[nodiscard]] bool is_estimate() const { return source == "estimate"; }
   // Whether it is older than every card that PyTorch's default build has kernels for.

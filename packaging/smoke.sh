@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tries the committed project as a user would, outside the checkout. Each check compiles all of it once.
-#   wheel  builds the wheel, installs it with no index, and runs it with no compiler in PATH
+#   wheel  builds the wheel, installs it with no index, and runs it with no compiler in PATH, and on a script
 #   hook   lets pre-commit install it from a local git URL, then commits a model and a larger one
 # usage: packaging/smoke.sh [wheel] [hook]
 set -euo pipefail
@@ -41,6 +41,13 @@ check_wheel() {
   main_job "$scratch/offline"
   compgen -G "$scratch/offline/lib/*/site-packages/*.dist-info/licenses/packaging/licenses/onnx.txt" >/dev/null ||
     fail "the wheel lacks the licences"
+  # PyTorch is large, so it is taken from the environment of ./dev test. That has no copy of onnx_mem.
+  local pytorch=$repository/.cache/pytorch/bin/python
+  "$pytorch" -m venv --system-site-packages "$scratch/torch"
+  "$scratch/torch/bin/pip" install --quiet --no-index "$wheel"
+  cp "$samples/train.py" "$scratch/train.py"
+  (cd "$scratch" && env -i PATH=/usr/bin:/bin "$scratch/torch/bin/onnx-mem" run --device t4 train.py) | grep 'torch.no_grad()' ||
+    fail "the wheel's run did not find the sample's slip"
   echo "ok: $(basename "$wheel"), $(du -h "$wheel" | cut -f 1)"
 }
 

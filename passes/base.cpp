@@ -144,10 +144,11 @@ void quantize_as_stored(Graph& graph, const Pretrained::Quantization& stored) {
       node.held.push_back(add_constants(graph, Name(graph[id].name), packing.constants));
     }
   }
-  graph.facts.record(Basis::Hint,
-                     fmt::format("{} in {} bits ({}), as the config says; a layer is counted with an unpacked copy while "
-                                 "it runs. {} chooses another type",
-                                 counted(std::ssize(stored.bytes), "weight"), stored.bits, stored.method, setting::kBase));
+  graph.facts.record(
+      Basis::Hint,
+      fmt::format("{} in {} bits ({}), as the config says; a layer is counted with an unpacked copy while "
+                  "it runs. {} chooses another type",
+                  counted(std::ssize(stored.bytes), "weight"), stored.bits, stored.method, setting::kBase));
 }
 
 const Pretrained::Quantization* stored_quantization(const Graph& graph, const Recipe& recipe) {
@@ -163,10 +164,7 @@ Known<bool> is_prepared_for_kbit(const Recipe& recipe) {
     return {true, {Basis::User, fmt::format("{} has made all that is not quantized float32", call)}};
   if (recipe.training.kbit == Kbit::Plain) return {false, {Basis::User, fmt::format("{} is not called", call)}};
   return {false,
-          {Basis::Guess,
-           fmt::format("the range covers {}, which makes the embeddings and the head float32; {} plain if you do not "
-                       "call it",
-                       call, setting::kKbit),
+          {Basis::Guess, fmt::format("the range covers {}; {} plain if you do not call it", call, setting::kKbit),
            Reading::KbitPrepared, true}};
 }
 

@@ -59,10 +59,10 @@ void cover(Graph& graph, Batches batches) {
   const std::int64_t tokens = graph[*ids].shape.back();
   if (std::ranges::none_of(graph.nodes, [&](const Node& node) { return needs_mask(graph, node, tokens); })) return;
   if (batches == Batches::Auto) {
-    graph.facts.record({Basis::Guess,
-                        fmt::format("no sequence is padded. The range covers padding; {} full if there is none",
-                                    setting::kBatches),
-                        Reading::PaddedBatches, true});
+    graph.facts.record(
+        {Basis::Guess,
+         fmt::format("no sequence is padded. The range covers padding; {} full if there is none", setting::kBatches),
+         Reading::PaddedBatches, true});
     return;
   }
   graph.facts.record(Basis::User, batches == Batches::Padded ? "batches are padded, so attention has a mask"

@@ -98,11 +98,11 @@ struct Deployment {
 struct Recipe {
   Mode mode = Mode::Inference;
   Precision precision = Precision::Native;
-  Base base = Base::Native;  // how frozen weights are stored
+  Base base = Base::Native;      // how frozen weights are stored
   bool packs_as_config = false;  // they are quantized as a pretrained model's config says
-  bool as_float16 = false;   // bfloat16 weights are loaded in float16
+  bool as_float16 = false;       // bfloat16 weights are loaded in float16
   Batches batches = Batches::Auto;
-  bool serves = false;       // inference keeps a cache of keys and values
+  bool serves = false;  // inference keeps a cache of keys and values
   Release release = Release::Auto;
   RecoverOptions recovery;
   Training training;
@@ -117,8 +117,8 @@ struct Recipe {
   [[nodiscard]] bool has_packed_base() const { return packs_as_config || base == Base::Nf4 || base == Base::Int8; }
   // Whether it asks for what only PyTorch's libraries for large models do.
   [[nodiscard]] bool is_for_large_models() const {
-    return base != Base::Native || packs_as_config || serves || training.adapters != Adapters() || training.parallel != Parallel() ||
-           training.loss_chunks > 1;
+    return base != Base::Native || packs_as_config || serves || training.adapters != Adapters() ||
+           training.parallel != Parallel() || training.loss_chunks > 1;
   }
   void add_group(ParameterGroup group);  // groups that train stay after those that do not
   [[nodiscard]] Recipe with(Reading reading) const;

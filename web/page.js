@@ -26,9 +26,21 @@ function drawFrame() {
   byId("copied").textContent = "";
 }
 
+/** Two models on the chosen device, or one model on several devices. */
+function drawSpeed() {
+  const answered = panels.filter(({ result }) => result);
+  const pointsOf = ({ model, result, otherDevices }) =>
+    answered.length > 1
+      ? [{ label: model.name, device: result.devices[0] }]
+      : [result.devices[0], ...otherDevices].map((device) => ({ label: nameOf(device), device }));
+  const points = timed(answered.flatMap(pointsOf));
+  if (reveal("speed", points.length > 1)) plotSpeed(byId("speed-canvas"), points);
+}
+
 async function drawAnswers(signal) {
   const settings = readSettings();
   for (const panel of panels) panel.markStale();
+  if (panels.length === 0) drawSpeed();
   for (const panel of panels) {
     const answer = await askScenario(panel, settings, signal);
     signal.throwIfAborted();
@@ -40,6 +52,7 @@ async function drawAnswers(signal) {
     drawFrame();
   }
   await askTheRest(panels, settings, signal);
+  drawSpeed();
 }
 
 function refresh() {
@@ -147,7 +160,10 @@ async function loadCatalogue() {
   listDevices(data.devices);
 }
 
-followTheme(() => panels.forEach((panel) => panel.redrawCharts()));
+followTheme(() => {
+  for (const panel of panels) panel.redrawCharts();
+  drawSpeed();
+});
 pickers.forEach(listenToPicker);
 byId("sample-buttons").append(...[...SAMPLES].map(sampleButton));
 byId("copy").onclick = copyCommand;

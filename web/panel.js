@@ -2,7 +2,6 @@
 import { drawAdvice } from "./advice.js";
 import { drawFrontier, sizeOf } from "./frontier.js";
 
-const VERDICTS = { fits: "Fits", tight: "Tight", no: "Does not fit" };
 const DETAILS = ["timeline", "advice", "frontier", "breakdown", "devices", "assumed"];
 
 function verdictLine(result, device) {
@@ -18,6 +17,7 @@ function estimateFacts(result, device) {
     `${labelOf(result)} (${device.set_by})`,
     `range ${size(device.required_low_bytes)} to ${size(device.required_high_bytes)}`,
     device.safe_batch != null && `safe batch ${count(device.safe_batch)}`,
+    device.samples_per_second != null && `${speedOf(device)} (an estimate)`,
     ...runtimeFacts(result),
   ].filter(Boolean);
 }
@@ -25,6 +25,7 @@ function estimateFacts(result, device) {
 export class Panel {
   node = byId("panel").content.firstElementChild.cloneNode(true);
   result = null;
+  otherDevices = [];
   wasAnswered = false;
   sample = ""; // its name, if the model is one
   #frontier = null; // what the chart of what fits was last drawn from
@@ -53,6 +54,7 @@ export class Panel {
   /** Draws the one scenario, or its error. */
   showAnswer({ data, message }) {
     this.result = data?.results[0] ?? null;
+    this.otherDevices = [];
     this.wasAnswered = true;
     this.#find(".answer .error").textContent = message;
     this.#find(".answer .error").hidden = !message;
@@ -84,6 +86,7 @@ export class Panel {
   }
 
   showDevices(devices) {
+    this.otherDevices = devices;
     devices.sort((a, b) => a.capacity_bytes - b.capacity_bytes);
     this.#settle("devices", devices.length);
     this.#find(".devices table").replaceChildren(...devices.map(deviceRow));

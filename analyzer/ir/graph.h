@@ -147,11 +147,11 @@ struct Graph : Body {
   std::vector<Outside> outside;
   std::shared_ptr<const Particulars> particulars;
   Facts facts;
-  Bytes offloaded = 0;           // of its state, to the host
-  Bytes cached = 0;              // keys and values that outlive the run
+  Bytes offloaded = 0;             // of its state, to the host
+  Bytes cached = 0;                // keys and values that outlive the run
   std::int64_t cached_tokens = 0;  // of all sequences, where the request does not give their number
-  bool is_stretched = false;     // a recording, at a size where its code would have run otherwise
-  const Sizer* sizer = nullptr;  // the runtime's, once its passes have begun
+  bool is_stretched = false;       // a recording, at a size where its code would have run otherwise
+  const Sizer* sizer = nullptr;    // the runtime's, once its passes have begun
 
   Tensor& operator[](TensorId id) { return tensors[index_of(id)]; }
   const Tensor& operator[](TensorId id) const { return tensors[index_of(id)]; }

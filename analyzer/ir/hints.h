@@ -16,7 +16,7 @@ template <>
 inline constexpr auto kWords<Compiled> = std::to_array<Word<Compiled>>(
     {{Compiled::No, "no"}, {Compiled::Default, "default"}, {Compiled::CudaGraphs, "cuda-graphs"}});
 
-// What a recording knows of an operator, and a graph cannot say. docs/hints.md has the stored form.
+// What a recording knows of an operator, and a graph cannot say. docs/reference/hints.md has the stored form.
 struct NodeHints {
   Autocast autocast = Autocast::Unlisted;
   std::optional<DType> region;        // the model's own autocast block. Undefined: one that switches it off

@@ -32,7 +32,7 @@ struct Pretrained {
   bool takes_liger = false;
   bool is_approximate = false;            // at any size but the one that was recorded
   std::map<std::string, Lengths> limits;  // of the model, by input
-  Lengths recorded_for;                   // at other lengths the model's code takes another course
+  Lengths recorded_for;                   // at other lengths the model's code takes another branch
   Shape resolution;                       // that the exporter has applied, so that no input needs to take it
   std::optional<Quantization> quantization;
 };

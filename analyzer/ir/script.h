@@ -6,7 +6,7 @@
 #include "analyzer/ir/attributes.h"
 #include "analyzer/ir/words.h"
 
-// The recording of a whole program. docs/recordings.md has the stored form.
+// The recording of a whole program. docs/reference/recordings.md has the stored form.
 namespace onnx_mem {
 
 enum class ScriptPhase : std::uint8_t { Setup, Training, Validation };

@@ -56,7 +56,8 @@ Pretrained pretrained_from(const Json& stored) {
                    .is_approximate = stored.at("is_approximate").get<bool>(),
                    .recorded_for = lengths_from(stored.at("recorded_for"))};
   // Advice prints the loader as code.
-  if (!std::ranges::all_of(model.loader, [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; }))
+  if (!std::ranges::all_of(model.loader,
+                           [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; }))
     refuse("the loader is not the name of a class");
   for (const auto& [input, pair] : stored.at("limits").items()) model.limits[input] = lengths_from(pair);
   for (const Json& side : stored.at("resolution")) model.resolution.push_back(side.get<std::int64_t>());

@@ -205,8 +205,7 @@ class Binder {
       const bool is_like_ids = dims == ids && !given_[input];
       if (is_mask) set_extent(input, 1, all);
       if (is_cache) set_extent(input, 2, all - fresh);
-      if (!is_mask && (is_like_ids || input == bound_.sequence->input))
-        set_extent(input, bound_.sequence->axis, fresh);
+      if (!is_mask && (is_like_ids || input == bound_.sequence->input)) set_extent(input, bound_.sequence->axis, fresh);
     }
   }
 

@@ -63,7 +63,7 @@ std::int64_t fitted(std::span<const Point> points, ScriptAxis axis, std::int64_t
         first.value > 0 ? std::log(ratio(last.value, first.value)) / std::log(ratio(last.size, first.size)) : 2;
     if (power > 3) return checked_integer(std::ceil(static_cast<double>(last.value) * power_of(size, last.size, 4)));
   }
-  // A parabola that opens downward, or faster than a square does, is the trace of rounding or of a last short batch.
+  // A parabola that opens downward, or faster than a square does, comes from rounding or from a short last batch.
   if (rises && curve.curvature >= 0 && curve.curvature <= 2 * square)
     return std::max<std::int64_t>(checked_integer(std::round(curve.at(size))), 0);
   if (axis == ScriptAxis::Resolution) {
@@ -102,7 +102,7 @@ Strings sizes_of(const Samples& samples, ScriptAxis axis) {
   return sizes;
 }
 
-// `result` has the course of `first`, and may have been resized along other axes already.
+// `result` has the same steps as `first`, and may have been resized along other axes already.
 void fit_along(const Samples& samples, const Sample& first, ScriptAxis axis, std::int64_t size, Sample& result) {
   std::vector<Point> points(samples.size());
   const auto resize = [&](std::int64_t& value, const auto& read) {
@@ -224,7 +224,7 @@ Sample sample_at(const Script& script, const ScriptSizes& sizes) {
     Samples alike = samples_along(script, axis);
     std::erase_if(alike, [&](const Sample* other) { return !has_same_course(start, *other); });
     if (alike.size() > 3) alike.erase(alike.begin(), alike.end() - 3);
-    // Two points do not tell a line from a square, and only a batch is nearly always a line.
+    // Two points cannot show whether growth is linear or quadratic. Only growth with the batch is nearly always linear.
     if (alike.size() < (axis == ScriptAxis::Batch ? 2 : 3)) {
       bound_along(axis, size, result);
     } else {

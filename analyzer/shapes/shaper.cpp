@@ -140,16 +140,14 @@ Graph Shaper::sized(const BoundInputs& inputs, const SizeRequest& request) {
     return *exported_;
   }
   if (!resized) {
-    // Where the file runs as it is and its outputs follow the batch, it is what it claims to be.
+    // If the file runs as it is and its outputs follow the batch, its batch really is free.
     try {
       Graph graph = as_written(inputs, request);
       if (batch_reaches_outputs(*exported, graph)) return graph;
     } catch (const SizeError&) {  // NOLINT(bugprone-empty-catch): retargeting answers instead
     }
   }
-  Graph graph = with_inputs(inputs);
-  retarget(*exported, graph, inputs, request);
-  return graph;
+  return retarget(*exported, [&] { return with_inputs(inputs); }, inputs, request);
 }
 
 Graph Shaper::sized_recording(BoundInputs inputs, const SizeRequest& request) {

@@ -57,9 +57,10 @@ class Checker {
       } else if (is_hub_id(entry.pattern)) {
         on_hub.push_back(entry.pattern);
       } else {
-        outcomes_.push_back({.model = entry.pattern,
-                             .status = Status::Error,
-                             .lines = {"this path in the config matches no model", "help: correct or remove its entry"}});
+        outcomes_.push_back(
+            {.model = entry.pattern,
+             .status = Status::Error,
+             .lines = {"this path in the config matches no model", "help: correct or remove its entry"}});
       }
     }
     for (const std::string& model : models) check(model);
@@ -67,9 +68,8 @@ class Checker {
     // Models that are gone leave the baseline.
     std::erase_if(baseline_in(config->folder()).entries, [&](const auto& entry) {
       return std::ranges::count(on_hub, entry.first) == 0 &&
-             std::ranges::none_of(models, [&](const std::string& model) {
-               return printable(config->relative(model)) == entry.first;
-             });
+             std::ranges::none_of(
+                 models, [&](const std::string& model) { return printable(config->relative(model)) == entry.first; });
     });
   }
 

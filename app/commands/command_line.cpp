@@ -105,20 +105,25 @@ std::string usage_of(const Subcommand& subcommand) {
   if (subcommand.command == Command::Run) return "onnx-mem run [OPTIONS] SCRIPT|NOTEBOOK|-m MODULE [ARGS...]\n";
   if (subcommand.command == Command::Completion) return "onnx-mem completion bash|zsh|fish\n";
   if (subcommand.command == Command::Devices) return "onnx-mem devices [OPTIONS]\n";
-  return fmt::format("onnx-mem {}{}MODEL... [OPTIONS]\n"
-                     "A MODEL is an ONNX file, a hub id, a folder with a config.json, or the name of a timm model.\n",
-                     subcommand.name, subcommand.name.empty() ? "" : " ");
+  return fmt::format(
+      "onnx-mem {}{}MODEL... [OPTIONS]\n"
+      "A MODEL is an ONNX file, a hub id, a folder with a config.json, or the name of a timm model.\n",
+      subcommand.name, subcommand.name.empty() ? "" : " ");
 }
 
 std::string help_of(const Subcommand& subcommand, bool all) {
-  std::string text = fmt::format("{}\n\nUsage: {}\nExamples:\n{}", subcommand.summary, usage_of(subcommand), subcommand.examples);
+  std::string text =
+      fmt::format("{}\n\nUsage: {}\nExamples:\n{}", subcommand.summary, usage_of(subcommand), subcommand.examples);
   if (subcommand.command == Command::Report) {
     text += "\nCommands, each with its own --help:\n";
     for (const Subcommand& other : std::span(kCommands).subspan(1))
       text += fmt::format("  {:<12}{}\n", other.name, other.summary);
   }
   text += options_help(subcommand.command, all);
-  return all ? text + "\n--version prints the version. Exit status: 0 analyzed, 1 over budget (check, fit), 2 not analyzed.\n" : text;
+  return all ? text +
+                   "\n--version prints the version. Exit status: 0 analyzed, 1 over budget (check, fit), 2 not "
+                   "analyzed.\n"
+             : text;
 }
 
 void reject_unknown(const Strings& extras, const Subcommand& subcommand) {

@@ -11,8 +11,7 @@ Exit run_fit(const Invocation& invocation) {
   Session session = open_models(invocation.models, settings);
   Advice advice = advise(session, session.adapted(request_of(settings)), latitude_of(settings));
   note_unused_options(invocation.options, {&advice.result, 1});
-  deliver(settings,
-          settings.format == Format::Json ? advice_json(advice) : advice_text(advice, style_of(settings)));
+  deliver(settings, settings.format == Format::Json ? advice_json(advice) : advice_text(advice, style_of(settings)));
   return advice.can_fit() ? Exit::Done : Exit::OverBudget;
 }
 

@@ -31,6 +31,16 @@ std::string options_as_toml(const OptionValues& options) {
   return text;
 }
 
+// A folder that is no pretrained model stands for the ONNX files below it.
+Strings models_in(const Strings& names) {
+  Strings models;
+  for (const std::string& name : names) {
+    const bool is_searched = std::filesystem::is_directory(name) && (name == "." || !names_pretrained_model(name));
+    std::ranges::move(is_searched ? find_models(name) : Strings{name}, std::back_inserter(models));
+  }
+  return models;
+}
+
 }  // namespace
 
 Exit run_init(const Invocation& invocation) {
@@ -40,11 +50,12 @@ Exit run_init(const Invocation& invocation) {
     throw Error(fmt::format("{} already holds a config", found->file.filename().string()),
                 "edit it, or remove it first");
   }
-  const Strings models = invocation.models.empty() ? find_models(".") : invocation.models;
+  const Strings models = models_in(invocation.models.empty() ? Strings{"."} : invocation.models);
   if (models.empty())
     throw Error("there is no .onnx file below this folder", "run this where the models are, or name them");
   std::string text =
-      "# Budgets for `onnx-mem check`. An entry takes any option of `onnx-mem init --help` as a key.\nversion = 1\n";
+      "# Budgets for `onnx-mem check`. An entry takes any option of `onnx-mem init --help-all` as a key.\nversion = "
+      "1\n";
   for (const std::string& model : models) {
     text += fmt::format("\n[[model]]\npath = {}\n{}", toml_string(is_hub_id(model) ? model : config.relative(model)),
                         options_as_toml(invocation.options));

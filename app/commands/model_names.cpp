@@ -65,18 +65,18 @@ bool is_hub_word(const std::string& word) {
 // OWNER/NAME also spells a path, and the name of a private folder must not reach the hub.
 bool may_be_path(const Strings& parts) {
   const bool is_usual_folder =
-      one_of(lowercase(parts.front()), {"model", "models", "output", "outputs", "out", "checkpoint", "checkpoints", "runs",
-                                        "results", "weights", "data", "exports", "saved_models", "tmp"});
+      one_of(lowercase(parts.front()), {"model", "models", "output", "outputs", "out", "checkpoint", "checkpoints",
+                                        "runs", "results", "weights", "data", "exports", "saved_models", "tmp"});
   const Strings here = names_in(".");
   return is_usual_folder || parts.back().starts_with("checkpoint-") || is_there(parts.front()) ||
-         (parts.size() > 1 && std::ranges::any_of(here, [&](const std::string& name) {
-            return is_there(fs::path(name) / parts.back());
-          }));
+         (parts.size() > 1 &&
+          std::ranges::any_of(here, [&](const std::string& name) { return is_there(fs::path(name) / parts.back()); }));
 }
 
 bool is_model_name(const std::string& argument) {
   const Strings parts = split(argument.substr(0, argument.find('@')), '/');
-  return parts.size() <= 2 && std::ranges::all_of(parts, is_hub_word) && !has_file_ending(argument) && !may_be_path(parts);
+  return parts.size() <= 2 && std::ranges::all_of(parts, is_hub_word) && !has_file_ending(argument) &&
+         !may_be_path(parts);
 }
 
 // The first part of the path that is missing may be a slip for one that is there.
@@ -104,7 +104,8 @@ bool names_pretrained_model(const std::string& argument) {
     if (remedy_for(ending).empty()) return false;
     throw Error(fmt::format("a {} file is not an ONNX model", ending), remedy_for(ending));
   }
-  if (is_there(argument + ".onnx")) throw Error("there is no such file", fmt::format("did you mean `{}.onnx`?", argument));
+  if (is_there(argument + ".onnx"))
+    throw Error("there is no such file", fmt::format("did you mean `{}.onnx`?", argument));
   // Libraries such as ultralytics take the name of a file that they then download.
   if (!remedy_for(ending).empty() && !path.has_parent_path())
     throw Error(fmt::format("there is no such file, and a {} file is not an ONNX model", ending), remedy_for(ending));

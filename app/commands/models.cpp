@@ -54,7 +54,8 @@ std::string exported_file(const std::string& name, Strings arguments) {
   }
   const std::string separator = "\n  help: ";
   const std::size_t help = answer.rfind(separator);
-  throw Error(opening + answer.substr(0, help), help == std::string::npos ? "" : answer.substr(help + separator.size()));
+  throw Error(opening + answer.substr(0, help),
+              help == std::string::npos ? "" : answer.substr(help + separator.size()));
 }
 
 Sources sources_of(const Strings& names, const Strings& arguments) {

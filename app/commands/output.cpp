@@ -111,9 +111,11 @@ void protect_inputs(const Settings& settings, const Strings& models) {
   const std::string name = follow_links(settings.output).filename().string();
   const bool is_read =
       one_of(name, {kBaselineName, kConfigName, "pyproject.toml", "config.json", "adapter_config.json"}) ||
-      std::ranges::any_of(inputs, [&](const std::string& file) { return fs::equivalent(file, settings.output, ignored); });
+      std::ranges::any_of(inputs,
+                          [&](const std::string& file) { return fs::equivalent(file, settings.output, ignored); });
   if (is_read)
-    throw Error(fmt::format("--output {} would overwrite a file that onnx-mem reads", settings.output), "name another file");
+    throw Error(fmt::format("--output {} would overwrite a file that onnx-mem reads", settings.output),
+                "name another file");
 }
 
 void require_format(const Settings& settings, std::initializer_list<Format> formats) {

@@ -23,7 +23,7 @@ Exit run_dump(const Invocation& invocation) {
 
 std::string next_step(Session& session, const Result& result, const Settings& settings) {
   if (result.devices.front().verdict == Verdict::Fits) return "";
-  // A script's safe batch has been confirmed by a run, which advice knows nothing of.
+  // A script's safe batch has been confirmed by a run, so it replaces the one that advice found.
   if (result.script && result.devices.front().safe_batch > 0 && result.script->changes.empty()) return "";
   Request request = result.scenario.request;
   request.devices = {result.devices.front().device};

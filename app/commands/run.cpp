@@ -80,7 +80,7 @@ Session session_of(const std::string& name, std::string bytes) {
   return {sources, {}};
 }
 
-// A program may take another course at a large batch, so the batch that is advised is run too.
+// A program may run other code at a large batch, so the batch that is advised is run too.
 void confirm_safe_batch(const Script& script, Recording recording, const Request& request, Result& result) {
   DeviceResult& fit = result.devices.front();
   recording.confirms = true;

@@ -28,7 +28,7 @@ enum class Library : std::uint8_t { None, Keras, Transformers };
 std::string cost_of(const Result& result) {
   const RematResult& remat = result.remat;
   std::string checkpoints = counted(std::ssize(remat.plan), "checkpoint");
-  if (result.devices.front().step_seconds) return checkpoints;  // the time says the rest
+  if (result.devices.front().step_seconds) return checkpoints;  // the ratio of the times shows the cost
   return fmt::format("{}; {:.0f}% of the forward FLOPs run twice, and move {}", checkpoints,
                      100 * remat.recompute_fraction, format_bytes(remat.recomputed_bytes));
 }
@@ -39,8 +39,8 @@ Consequence consequence_of(const Adjustments& adjustments, bool trains) {
   for (const auto& [changed, value, apply] : adjustments) {
     if (changed == kDevice || changed == kReplicas) return Consequence::OtherHardware;
     const bool is_rounding = value == "amp" || (!trains && one_of(value, {"fp16", "bf16"}));
-    if ((changed == kPrecision && !is_rounding) || changed == kResolution || changed == setting::kTokens || changed == kLora ||
-        changed == kBase || changed == kOptimizer || changed == kTrainable)
+    if ((changed == kPrecision && !is_rounding) || changed == kResolution || changed == setting::kTokens ||
+        changed == kLora || changed == kBase || changed == kOptimizer || changed == kTrainable)
       worst = Consequence::OtherResult;
   }
   return worst;
@@ -48,7 +48,8 @@ Consequence consequence_of(const Adjustments& adjustments, bool trains) {
 
 std::optional<double> seconds_per_sample(const Result& result) {
   const std::optional<double> seconds = result.devices.front().step_seconds;
-  return seconds > 0 ? std::optional(seconds.value_or(0) / static_cast<double>(result.batch.value_or(1))) : std::nullopt;
+  return seconds > 0 ? std::optional(seconds.value_or(0) / static_cast<double>(result.batch.value_or(1)))
+                     : std::nullopt;
 }
 
 bool has_batch_statistics(const Graph& graph) {
@@ -77,7 +78,8 @@ class Adviser {
     advice_.result = analyze(session, scenarios_of(request).front(), Detail::Batches);
     const Capabilities& can = advice_.result.scenario.runtime->capabilities();
     if (request.from_keras && can.runs_keras) library_ = Library::Keras;
-    const bool is_of_transformers = request.pretrained ? !request.pretrained->loader.empty() : session.is_language_model();
+    const bool is_of_transformers =
+        request.pretrained ? !request.pretrained->loader.empty() : session.is_language_model();
     if (can.runs_large_models && recipe().trains() && is_of_transformers) library_ = Library::Transformers;
   }
 
@@ -137,7 +139,8 @@ class Adviser {
       adjustments.push_back(to(recipe().trains() ? Precision::Amp : Precision::Fp16));
     if (library_ != Library::Transformers) return adjustments;
     const Request changed = changed_by(adjustments);
-    std::ranges::move(settled_by_recipe(scenario_on(changed, changed.devices.front())), std::back_inserter(adjustments));
+    std::ranges::move(settled_by_recipe(scenario_on(changed, changed.devices.front())),
+                      std::back_inserter(adjustments));
     return adjustments;
   }
 
@@ -160,7 +163,8 @@ class Adviser {
   }
 
   [[nodiscard]] Strings code_for(const Adjustments& adjustments, const Result& result) const {
-    if (library_ == Library::Transformers) return trainer_recipe(result.scenario, result.batch.value_or(1), result.tokens);
+    if (library_ == Library::Transformers)
+      return trainer_recipe(result.scenario, result.batch.value_or(1), result.tokens);
     const bool changes_session = std::ranges::count(adjustments, setting::kSession, &Adjustment::setting) > 0;
     if (runs_in_onnxruntime() && (library_ == Library::None || device().cpu || changes_session))
       return onnxruntime_code(advice_.result, adjustments);
@@ -212,8 +216,9 @@ class Adviser {
       tried.insert(tried.end(), {to_batch(ceil_div(batch_, count)), to_accumulate(count * request().accumulate)});
       const std::optional<Result> result = with(tried);
       if (!result || result->devices.front().verdict != Verdict::Fits) continue;
-      return offer(tried, also + "a smaller batch, accumulated",
-                   has_batch_statistics(recovered()) ? "BatchNorm sees smaller batches" : "more passes for each update");
+      return offer(
+          tried, also + "a smaller batch, accumulated",
+          has_batch_statistics(recovered()) ? "BatchNorm sees smaller batches" : "more passes for each update");
     }
     return false;
   }
@@ -260,7 +265,7 @@ class Adviser {
     const bool may_remat = may_change(Lever::Plans) && recipe().remat == Remat::None;
     const Adjustment amp = to(Precision::Amp);
     const bool mixes = may_mix && offer({amp}, "mixed precision", "16-bit arithmetic");
-    // A smaller batch is two numbers in a script, where a plan is a change to the model.
+    // A smaller batch comes first, since it is easier to apply than a plan.
     bool splits = accumulate({}, "");
     if (may_mix && !mixes) splits = accumulate({amp}, "mixed precision and ") || splits;
     if (may_mix && may_remat && !mixes)
@@ -312,10 +317,10 @@ class Adviser {
                               !recipe().packs_as_config;
     fits = fits || add_saving(may_quantize, to(Base::Nf4), "QLoRA", "4-bit frozen weights; slower");
     fits = fits || add_saving(may_change(Lever::State) && is_adam(training.step.optimizer), to(Optimizer::Adam8Bit),
-                         "8-bit optimizer state", "needs bitsandbytes");
+                              "8-bit optimizer state", "needs bitsandbytes");
     const bool may_chunk = !fits && model != nullptr && model->takes_liger && training.loss_chunks == 1;
     fits = fits || add_saving(may_chunk && logits_hold_peak(kept), to_loss_chunks(kLossChunks), "a loss in chunks",
-                         "needs liger-kernel");
+                              "needs liger-kernel");
     if (!fits) accumulate(kept, "all of these and ");
     if (may_change(Lever::Sharding) && training.parallel.shard == Shard::None) shard(checkpointed);
   }
@@ -340,7 +345,7 @@ class Adviser {
       tried.push_back(to_replicas(count));
       const std::optional<Result> result = with(tried);
       if (!result || result->devices.front().verdict != Verdict::Fits) continue;
-      offer(tried, fmt::format("sharding over {} devices", count), "money");
+      offer(tried, fmt::format("sharding over {} devices", count), "more traffic between them");
       return;
     }
   }
@@ -401,7 +406,7 @@ class Adviser {
     std::ranges::stable_sort(
         larger, {}, [&](const Device& other) { return std::pair(other.vendor != device().vendor, other.capacity); });
     for (const Device& other : larger) {
-      if (offer({to(other)}, fmt::format("a larger device ({} usable)", format_bytes(other.capacity)), "money")) return;
+      if (offer({to(other)}, "a larger device", format_bytes(other.capacity) + " usable")) return;
     }
   }
 

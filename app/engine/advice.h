@@ -24,9 +24,10 @@ inline constexpr auto kWords<Lever> = std::to_array<Word<Lever>>({{Lever::Batch,
 // What a change does besides saving memory and costing time.
 enum class Consequence : std::uint8_t { SameResult, OtherResult, OtherHardware };
 template <>
-inline constexpr auto kWords<Consequence> = std::to_array<Word<Consequence>>({{Consequence::SameResult, "same result"},
-                                                                    {Consequence::OtherResult, "other result"},
-                                                                    {Consequence::OtherHardware, "other hardware"}});
+inline constexpr auto kWords<Consequence> =
+    std::to_array<Word<Consequence>>({{Consequence::SameResult, "same result"},
+                                      {Consequence::OtherResult, "other result"},
+                                      {Consequence::OtherHardware, "other hardware"}});
 
 struct Remedy {
   Adjustments adjustments;

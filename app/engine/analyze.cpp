@@ -52,7 +52,8 @@ void weigh_alternatives(Session& session, Bytes may_grow, Result& result) {
         const DeviceResult& fit = result.devices[index];
         Requirement need = family.estimator.requirement(fit.device);
         // The other readings are taken to add what they add to the answer itself.
-        need.high += with_margin(std::max<Bytes>(may_grow - (fact.widens_range ? std::max<Bytes>(peak - fit.peak, 0) : 0), 0));
+        need.high +=
+            with_margin(std::max<Bytes>(may_grow - (fact.widens_range ? std::max<Bytes>(peak - fit.peak, 0) : 0), 0));
         const Verdict verdict = need.verdict(fit.device.capacity);
         if (verdict != fit.verdict) alternative.verdicts.emplace_back(fit.device.id, verdict);
       }

@@ -6,7 +6,7 @@
 namespace onnx_mem {
 namespace {
 
-// After these, every other try bisects, so a line that misleads costs little.
+// After these, every other try bisects, so a poor linear guess costs little.
 constexpr int kTriesOnTheLine = 4;
 // While nothing has failed, a try is at most this many times the largest that fitted.
 constexpr double kLongestLeap = 4;

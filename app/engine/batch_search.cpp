@@ -14,7 +14,7 @@ constexpr std::int64_t kTypicalBatch = 64;
 constexpr double kUsualShare = 0.95;
 constexpr double kSafeShare = 0.84;
 // Judged from scans of every batch: how many times smaller than a batch that fits one may be, and not fit. Inference
-// has a few large tensors, and their luck decides more.
+// has a few large tensors, so their placement changes the total more.
 constexpr double kReachInTraining = 1.25;
 constexpr double kReachInInference = 2;
 constexpr std::int64_t kLargestBatch = std::int64_t{1} << 24;

@@ -11,10 +11,10 @@ struct Change {
   std::string description;
   std::string cost;
 };
-// Changes of which each goes further than the one before, so the first that fits is the one to make.
+// Changes of which each saves more than the one before, so the first that fits is the one to make.
 using Ladder = std::vector<Change>;
 
-// The session's options, for the result's first device. Each ladder is worth offering beside the others.
+// The session's options, for the result's first device. Each list is independent of the others.
 std::vector<Ladder> session_changes(const Result& result);
 // Narrower weights on a host, where half precision saves nothing.
 Ladder host_quantizations(const Result& result);

@@ -61,12 +61,19 @@ Requirement Estimator::requirement(const Device& device) {
 std::unique_ptr<Demand> Estimator::demand_for(Workload workload, std::int64_t batch) {
   const Bytes peak = rivals_.empty() && workload.possible.empty() ? 0 : peak_of(workload.buffers);
   if (!workload.possible.empty()) workload.may_grow = workload.peak_with(workload.possible) - peak;
+  const auto whole = std::ranges::find_if(
+      rivals_, [](const Rival& rival) { return rival.batch_factor > 1 && rival.estimator->batch_can_change(); });
   for (const Rival& rival : rivals_) {
     const bool scales = rival.batch_factor == 1 || rival.estimator->batch_can_change();
     const Bytes excess = scales ? rival.estimator->demand_at(checked_mul(batch, rival.batch_factor)).live() - peak
                                 : checked_mul(peak - workload.resident_bytes(), rival.batch_factor - 1);
-    // Costlier readings may all be true together.
-    if (excess > 0) workload.may_grow += excess;
+    // Costlier readings may all be true together. Where one card may get the whole batch, the others apply to that.
+    Bytes together = std::max<Bytes>(excess, 0);
+    if (whole != rivals_.end() && excess > 0 && rival.batch_factor == 1 && rival.estimator->batch_can_change()) {
+      const std::int64_t all = checked_mul(batch, whole->batch_factor);
+      together = std::max(together, rival.estimator->demand_at(all).live() - whole->estimator->demand_at(all).live());
+    }
+    workload.may_grow += together;
     if (rival.may_be_less) workload.may_shrink = std::max(workload.may_shrink, -excess);
   }
   return scenario_.runtime->demand(std::move(workload));

@@ -52,8 +52,7 @@ void record_loading(const Scenario& scenario, Facts& facts) {
   const Request& request = scenario.request;
   const Recipe& recipe = scenario.recipe;
   if (!request.pretrained) return;
-  if (recipe.as_float16)
-    facts.record(Basis::Guess, "on a card without bfloat16, the model is loaded in float16");
+  if (recipe.as_float16) facts.record(Basis::Guess, "on a card without bfloat16, the model is loaded in float16");
   if (recipe.precision == Precision::Amp && !request.precision) {
     facts.record(Basis::Guess, fmt::format("a float16 model trains with float32 weights under autocast; {} fp16 if not",
                                            setting::kPrecision));

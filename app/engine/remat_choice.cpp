@@ -36,7 +36,7 @@ Plan lowest_plan(Session& session, const Scenario& scenario, std::int64_t batch)
   return Planner(session.forward(batch, scenario), scenario.recipe.training.step, clock_of(scenario)).lowest().plan;
 }
 
-// The safe batch is found with one plan. Where a batch's own plan packs worse than that one, it gives way.
+// The safe batch is found with one plan. If a batch's own plan needs more than that one, that one is used.
 void keep_safe_batches(Session& session, const Scenario& scenario, RematResult& remat) {
   const Device& device = scenario.devices.front();
   Estimator own(session, scenario.with(remat.plan));

@@ -32,7 +32,7 @@ struct Request {
   std::shared_ptr<const Pretrained> pretrained;
   Precision native = Precision::Native;  // of most weights, if that is a floating-point type
 
-  Recipe recipe;            // all but its mode, its precision and what follows from the rest of the request
+  Recipe recipe;  // all but its mode, its precision and what follows from the rest of the request
   std::int64_t accumulate = 1;
 
   std::vector<Device> devices;  // at least one

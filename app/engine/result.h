@@ -32,7 +32,7 @@ struct DeviceResult {
   std::optional<std::int64_t> safe_batch;
   std::optional<double> step_seconds;        // an estimate, without data loading
   std::optional<double> samples_per_second;  // at the safe batch
-  std::string_view runtime;  // that sets the safe batch, or else the verdict
+  std::string_view runtime;                  // that sets the safe batch, or else the verdict
 };
 
 struct RematResult {

@@ -21,7 +21,7 @@ std::string runtimes_with(bool Capabilities::* capability) {
   return fmt::format("{}", fmt::join(names, " or "));
 }
 
-// Nobody's runtime reaches a lower bound, unless they plan memory themselves or have measured it.
+// No runtime reaches the lower bound, so it gives a verdict only to users who plan or measure memory themselves.
 std::vector<const Runtime*> judges_of(const Scenario& scenario) {
   const Recipe& recipe = scenario.recipe;
   const bool schedules = !recipe.reuse || recipe.reorder || recipe.remat != Remat::None;

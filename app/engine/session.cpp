@@ -53,7 +53,8 @@ Session::Session(std::string name, Graph model, SizeRequest size) : name_(std::m
 
 void Session::resize(SizeRequest size) {
   inputs_ = script() != nullptr ? bind_script(*script(), size) : bind_inputs(*members_.front().model, size);
-  if (const auto tokens = inputs_.tokens(); tokens && reopen_ && pretrained() && !pretrained()->recorded_for.hold(*tokens)) {
+  if (const auto tokens = inputs_.tokens();
+      tokens && reopen_ && pretrained() && !pretrained()->recorded_for.hold(*tokens)) {
     load(reopen_(size));
     inputs_ = bind_inputs(*members_.front().model, size);
   }

@@ -66,7 +66,8 @@ void load_model(const Scenario& scenario, Strings& lines) {
   if (recipe.base == Base::Int8) lines.emplace_back("packed = BitsAndBytesConfig(load_in_8bit=True)");
   if (recipe.base == Base::Nf4 || recipe.base == Base::Int8) arguments.emplace_back("quantization_config=packed");
   if (model && model->has_adapters) arguments.emplace_back("is_trainable=True");
-  add_call(lines, fmt::format("model = {}.from_pretrained(", model ? model->loader : "AutoModelForCausalLM"), arguments);
+  add_call(lines, fmt::format("model = {}.from_pretrained(", model ? model->loader : "AutoModelForCausalLM"),
+           arguments);
   if (!recipe.has_packed_base()) return;
   lines.emplace_back(recipe.training.kbit == Kbit::Prepared
                          ? "model = prepare_model_for_kbit_training(model)"

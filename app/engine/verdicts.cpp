@@ -39,7 +39,8 @@ void find_batches(BatchSearch& search, Detail detail, DeviceResult& fit) {
   const std::int64_t most = fit.safe_batch.value_or(INT64_MAX);
   const std::int64_t safe = search.safe(fit.device, most);
   fit.safe_batch = safe;
-  if (detail != Detail::SafeBatches || safe == 0) fit.max_batch = std::max(search.largest(fit.device), std::min(safe, most));
+  if (detail != Detail::SafeBatches || safe == 0)
+    fit.max_batch = std::max(search.largest(fit.device), std::min(safe, most));
   if (detail != Detail::SafeBatches && std::min(safe, most) > 0)
     fit.samples_per_second = search.samples_per_second(std::min(safe, most), fit.device);
 }
@@ -146,8 +147,7 @@ DeviceResults judge_deployed(Session& session, Detail detail, Result& result) {
     result.evidence += fmt::format("{}{}: {}", result.evidence.empty() ? "" : ". ", can.name, can.evidence);
   }
   for (DeviceResult& fit : fits) fit.peak = result.peak();
-  result.facts.record(Basis::Guess, fmt::format("in inference the peak is the graph's own, a lower bound. Verdicts and "
-                                                "batches hold in {}; {} names one runtime",
+  result.facts.record(Basis::Guess, fmt::format("inference: the peak is a lower bound; verdicts hold in {} ({})",
                                                 fmt::join(names, " and "), setting::kRuntime));
   return fits;
 }

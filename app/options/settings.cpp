@@ -181,9 +181,18 @@ void set_adapter_dropout(S& s, V text) {
 }
 
 // python/onnx_mem/_transformers/heads.py has the class of each.
-const Strings kTasks{"causal-lm",           "masked-lm",          "seq2seq-lm",         "text-classification",
-                     "token-classification", "question-answering", "multiple-choice",    "image-classification",
-                     "image-segmentation",   "audio-classification", "ctc",              "embedding"};
+const Strings kTasks{"causal-lm",
+                     "masked-lm",
+                     "seq2seq-lm",
+                     "text-classification",
+                     "token-classification",
+                     "question-answering",
+                     "multiple-choice",
+                     "image-classification",
+                     "image-segmentation",
+                     "audio-classification",
+                     "ctc",
+                     "embedding"};
 
 const Strings kSessionWords{"external-data", "exact-arena", "no-arena", "no-pattern", "no-prepacking", "avx512"};
 

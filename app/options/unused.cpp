@@ -56,6 +56,7 @@ const std::vector<Need> kNeeds{
      "it is for the optimizers sgd and momentum"},
     {{"zero-grad"}, [](const Result& r) { return training_of(r).step.loop == Loop::Own; }, "Trainer has its own order"},
     {{"boxes"}, [](const Result& r) { return says(r, "box"); }, "the model does not look like a dense detector"},
+    {{"buffers"}, [](const Result& r) { return says(r, "like buffers"); }, "no weight looks like a buffer"},
     {{"pytorch"}, [](const Result& r) { return says(r, " is modelled, which"); }, "the releases do not differ here"},
     {{"attention"}, [](const Result& r) { return says(r, "attention"); }, "no attention was found"},
     {{"aux-heads"}, [](const Result& r) { return says(r, "auxiliary head"); }, "the file has its own loss"},

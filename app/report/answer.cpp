@@ -35,10 +35,10 @@ std::string verdict_words(Verdict verdict) {
 std::string answer_text(const Result& result, bool colour) {
   const DeviceResult& fit = result.devices.front();
   const std::string job = result.script ? printable(result.script->name) : result.label;
-  std::string text = fmt::format(
-      "{} on {}: {}{} needs about {} of {}", painted(verdict_words(fit.verdict), fit.verdict, colour), printable(fit.device.id),
-      job, result.batch ? fmt::format(" at batch {}", *result.batch) : "", format_bytes(fit.need.central),
-      format_bytes(fit.device.capacity));
+  std::string text =
+      fmt::format("{} on {}: {}{} needs about {} of {}", painted(verdict_words(fit.verdict), fit.verdict, colour),
+                  printable(fit.device.id), job, result.batch ? fmt::format(" at batch {}", *result.batch) : "",
+                  format_bytes(fit.need.central), format_bytes(fit.device.capacity));
   if (!fit.need.can_index) {
     text += ", but a tensor has more elements than the kernels can index";
   } else if (fit.verdict == Verdict::Tight && fit.need.central > fit.device.capacity) {
@@ -58,10 +58,16 @@ std::string shell_flags(const Remedy& remedy) {
 }
 
 std::string next_step_text(const Advice& advice) {
-  if (!advice.can_fit()) return "No change that was tried is sure to make it fit; use a larger device or a smaller model.";
+  if (!advice.can_fit())
+    return "No change that was tried is sure to make it fit. Use more devices, or a smaller model.\n";
   const Remedy& best = advice.remedies.front();
-  if (best.adjustments.empty()) return fmt::format("To make it fit: {}; {}.", printable(best.description), printable(best.cost));
-  return fmt::format("To make it fit, use {}: {}", printable(best.description), shell_flags(best));
+  if (best.adjustments.empty())
+    return wrapped(printable(fmt::format("To make it fit, change the script: {} ({}).", best.cost, best.description)),
+                   2);
+  const std::string opening = fmt::format("To make it fit, use {}:", printable(best.description));
+  const std::string flags = shell_flags(best);
+  if (opening.size() + flags.size() < kScreenWidth) return fmt::format("{} {}\n", opening, flags);
+  return wrapped(opening, 2) + indented(flags);
 }
 
 }  // namespace onnx_mem

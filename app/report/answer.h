@@ -8,7 +8,7 @@ namespace onnx_mem {
 std::string verdict_words(Verdict verdict);  // "Fits", "Tight", "Does not fit"
 // Whether it fits the result's first device, what it needs of that, and the batch to use.
 std::string answer_text(const Result& result, bool colour);
-// The best change for a job that does not fit, as a sentence.
+// The best change for a job that does not fit, as whole lines.
 std::string next_step_text(const Advice& advice);
 std::string shell_flags(const Remedy& remedy);  // as they are typed
 

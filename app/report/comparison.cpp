@@ -21,7 +21,7 @@ constexpr std::size_t kErrorColumn = 16;
 std::string as_csv(const Findings& findings) {
   Table table({"model", "input", "mode", "runtime", "precision", "remat", "exact", "parameters", "flops", "peak_bytes",
                "activation_peak_bytes", "device", "required_bytes", "verdict", "max_batch", "safe_batch", "error",
- "step_seconds", "samples_per_second"},
+               "step_seconds", "samples_per_second"},
               std::string(kCsvColumns, 'l'));
   const auto count = [](std::optional<std::int64_t> value) { return value ? std::to_string(*value) : ""; };
   const auto number = [](std::optional<double> value) { return value ? fmt::format("{:.4g}", *value) : ""; };
@@ -48,7 +48,8 @@ std::string as_csv(const Findings& findings) {
 std::optional<double> speed_of(const Result* result) { return result->devices.front().samples_per_second; }
 
 std::string speed_text(double samples_per_second) {
-  return samples_per_second < 100 ? fmt::format("{:.2g}", samples_per_second) : fmt::format("{:.0f}", samples_per_second);
+  return samples_per_second < 100 ? fmt::format("{:.2g}", samples_per_second)
+                                  : fmt::format("{:.0f}", samples_per_second);
 }
 
 // The results of one scenario, on the first device.
@@ -61,11 +62,12 @@ std::string answer_for(std::vector<const Result*> results) {
     return has_twin ? fmt::format("{} at {}", result->model, inputs_text(*result)) : result->model;
   };
   const auto need_of = [](const Result* result) { return result->devices.front().need.central; };
-  const auto fitting = std::ranges::count(results, Verdict::Fits, [](const Result* result) { return result->devices.front().verdict; });
+  const auto fitting =
+      std::ranges::count(results, Verdict::Fits, [](const Result* result) { return result->devices.front().verdict; });
   const Result* least = std::ranges::min(results, {}, need_of);
-  std::string text = fmt::format("On {}, {} of {} fit for {}. {} needs least, about {} of {}.", device.id, fitting,
-                                 results.size(), results.front()->label, named(least), format_bytes(need_of(least)),
-                                 format_bytes(device.capacity));
+  std::string text =
+      fmt::format("On {}, {} of {} fit for {}. {} needs least, about {} of {}.", device.id, fitting, results.size(),
+                  results.front()->label, named(least), format_bytes(need_of(least)), format_bytes(device.capacity));
   if (const Result* quickest = std::ranges::max(results, {}, speed_of); speed_of(quickest)) {
     text += fmt::format(" {} is quickest, with about {} samples a second at its safe batch of {}.", named(quickest),
                         speed_text(speed_of(quickest).value_or(0)), quickest->devices.front().safe_batch.value_or(0));
@@ -82,7 +84,8 @@ std::string scenario_table(const std::vector<const Result*>& results, Format for
     }
   }
   Strings header{"model", "input", "parameters", "FLOPs", "peak", "ratio"};
-  const bool has_speeds = std::ranges::any_of(results, [](const Result* result) { return speed_of(result).has_value(); });
+  const bool has_speeds =
+      std::ranges::any_of(results, [](const Result* result) { return speed_of(result).has_value(); });
   if (has_speeds) header.emplace_back("samples/s*");
   const std::size_t fixed = header.size();
   header.insert(header.end(), ids.begin(), ids.end());
@@ -158,7 +161,8 @@ std::string comparison_table(const Findings& findings, Format format) {
   }
   std::string text;
   if (!groups.empty()) text = line(answer_for(groups.back())) + (format == Format::Markdown ? "" : "\n");
-  for (const std::string& note : groups.empty() ? Strings() : findings.results.front().unused) text += line("note: " + note);
+  for (const std::string& note : groups.empty() ? Strings() : findings.results.front().unused)
+    text += line("note: " + note);
   for (const auto& group : groups)
     text += line(group.front()->label + ": the peak, and the safe batch on each device") +
             scenario_table(group, format) + "\n";

@@ -40,8 +40,8 @@ std::string summary(const Result& result, const std::string& title = "") {
     if (result.at_peak(role) >= scaled(result.peak(), kLeastShownShare) && result.at_peak(role) > 0)
       parts.push_back(fmt::format("{} {}", name_of(role), format_bytes(result.at_peak(role))));
   }
-  std::string text = wrapped(fmt::format("{}peak {}{}: {}", title, peak_text(result), result.exact ? "" : " (an upper bound)",
-                                         fmt::join(parts, ", ")),
+  std::string text = wrapped(fmt::format("{}peak {}{}: {}", title, peak_text(result),
+                                         result.exact ? "" : " (an upper bound)", fmt::join(parts, ", ")),
                              2);
   if (result.scenario.trains() && result.trainable_parameters != result.parameters)
     text += fmt::format("  {} of {} parameters train\n", format_count(static_cast<double>(result.trainable_parameters)),
@@ -206,8 +206,8 @@ std::string largest_sizes(const Advice& advice) {
 }
 
 std::string remedies_section(const Advice& advice, bool colour) {
-  constexpr std::array kTitles{"Changes that keep the result, quickest first:", "Changes that alter the result:",
-                               "Other hardware:"};
+  constexpr std::array kTitles{
+      "Changes that keep the result, quickest first:", "Changes that alter the result:", "Other hardware:"};
   const std::string indent(4, ' ');
   std::string text;
   for (const auto& [effect, word] : kWords<Consequence>) {
@@ -215,17 +215,19 @@ std::string remedies_section(const Advice& advice, bool colour) {
     for (const Remedy& remedy : advice.remedies) {
       if (remedy.effect != effect) continue;
       const std::string time = remedy.time_ratio ? fmt::format(", {:.2f}x the time*", *remedy.time_ratio) : "";
-      group += wrapped(fmt::format("- {} ({}): {} at {}{}", printable(remedy.description), printable(remedy.cost),
-                                   painted(name_of(remedy.verdict), remedy.verdict, colour),
-                                   format_bytes(remedy.required), time),
-                       2);
-      if (!remedy.adjustments.empty()) group += "  " + wrapped(shell_flags(remedy), 2);
+      group += wrapped(
+          fmt::format("- {} ({}): {} at {}{}", printable(remedy.description), printable(remedy.cost),
+                      painted(name_of(remedy.verdict), remedy.verdict, colour), format_bytes(remedy.required), time),
+          2);
+      if (!remedy.adjustments.empty()) group += indented(shell_flags(remedy));
       for (const std::string& line : remedy.code) group += indent + line + "\n";
     }
     if (!group.empty()) text += fmt::format("\n{}\n{}", kTitles[static_cast<std::size_t>(effect)], group);
   }
-  const bool has_times = std::ranges::any_of(advice.remedies, [](const Remedy& remedy) { return remedy.time_ratio.has_value(); });
-  return has_times ? text + "* an estimate for the same samples, beside the job as it was asked; without data loading\n" : text;
+  const bool has_times =
+      std::ranges::any_of(advice.remedies, [](const Remedy& remedy) { return remedy.time_ratio.has_value(); });
+  return has_times ? text + "* an estimate for the same samples, beside the job as it was asked; without data loading\n"
+                   : text;
 }
 
 }  // namespace
@@ -234,8 +236,9 @@ std::string scenario_text(std::span<const Result> results, const std::string& ne
   const Result& first = results.front();
   std::string opening = answer_text(first, style.colour) + other_devices_sentence(results);
   if (first.script) opening += " " + script_sentences(*first.script);
-  opening = wrapped(opening, 0) + (next_step.empty() ? "" : wrapped(next_step, 2)) + unused_section(first);
-  std::vector<Section> sections{{fmt::format("{}\n{}{}", opening, heading(first, style.colour), device_section(results, style))}};
+  opening = wrapped(opening, 2) + next_step + unused_section(first);
+  std::vector<Section> sections{
+      {fmt::format("{}\n{}{}", opening, heading(first, style.colour), device_section(results, style))}};
   for (const Result& result : style.shows_details ? results : results.first(1)) {
     const std::string title =
         results.size() > 1 ? fmt::format("on {}, ", printable(result.devices.front().device.id)) : "";
@@ -257,15 +260,16 @@ std::string scenario_text(std::span<const Result> results, const std::string& ne
 std::string advice_text(const Advice& advice, TextStyle style) {
   const Result& result = advice.result;
   const std::span results(&result, 1);
-  const std::string opening = wrapped(answer_text(result, style.colour), 0) +
-                              (advice.fits() ? "" : wrapped(next_step_text(advice), 2)) + unused_section(result);
-  return one_screen(
-      {{fmt::format("{}\n{}{}", opening, heading(result, style.colour), largest_sizes(advice))},
-       {remedies_section(advice, style.colour)},
-       {fmt::format("\n{}\n{}{}", device_section(results, style), summary(result), meter_section(result, style.shows_details)), true},
-       {result.host ? host_section(*result.host, style.colour) : ""},
-       {assumptions_section(results, style.shows_details)}},
-      style.shows_details);
+  const std::string opening = wrapped(answer_text(result, style.colour), 2) +
+                              (advice.fits() ? "" : next_step_text(advice)) + unused_section(result);
+  return one_screen({{fmt::format("{}\n{}{}", opening, heading(result, style.colour), largest_sizes(advice))},
+                     {remedies_section(advice, style.colour)},
+                     {fmt::format("\n{}\n{}{}", device_section(results, style), summary(result),
+                                  meter_section(result, style.shows_details)),
+                      true},
+                     {result.host ? host_section(*result.host, style.colour) : ""},
+                     {assumptions_section(results, style.shows_details)}},
+                    style.shows_details);
 }
 
 }  // namespace onnx_mem

@@ -88,7 +88,8 @@ std::string peak_section(const Result& result, std::size_t tensors) {
   Table table({}, "lrlll");
   for (const TensorRow& row : std::span(result.peak_tensors).first(std::min(tensors, result.peak_tensors.size()))) {
     table.add({"", format_bytes(row.bytes), shortened(row.module, kModuleWidth),
-               fmt::format("{} {}", name_of(row.type.dtype), to_text(row.type.shape)), shortened(row.name, kTensorWidth)});
+               fmt::format("{} {}", name_of(row.type.dtype), to_text(row.type.shape)),
+               shortened(row.name, kTensorWidth)});
   }
   const bool has_module = !result.peak_module.empty();
   return fmt::format("{}  the peak is {} {}{}\n{}", sparkline(result.timeline), has_module ? "in" : "at",
@@ -157,7 +158,8 @@ std::string batch_legend(std::span<const Result> results) {
   if (cells.contains("✗")) parts.emplace_back("✗ does not fit at batch 1");
   if (cells.contains("1~")) parts.emplace_back("1~ tight at batch 1");
   if (cells.contains("–")) parts.emplace_back("– lacks the precision");
-  if (!std::ranges::all_of(results, &Result::exact)) parts.emplace_back("≤ an upper bound: some sizes depend on the data");
+  if (!std::ranges::all_of(results, &Result::exact))
+    parts.emplace_back("≤ an upper bound: some sizes depend on the data");
   return fmt::format("{}", fmt::join(parts, "   "));
 }
 

@@ -33,6 +33,7 @@ struct Section {
 };
 std::string one_screen(const std::vector<Section>& sections, bool all);
 
-std::string batch_legend(std::span<const Result> results);  // of the marks that batch_cell gives for these; may be empty
+std::string batch_legend(
+    std::span<const Result> results);  // of the marks that batch_cell gives for these; may be empty
 
 }  // namespace onnx_mem

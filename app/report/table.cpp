@@ -11,6 +11,19 @@ namespace {
 
 bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U; }
 
+// A number stays on the line of its unit.
+Strings unbroken_words(const std::string& text) {
+  Strings words;
+  for (std::string& word : split(text, ' ')) {
+    if (!words.empty() && word.size() >= 3 && word.substr(1, 2) == "iB") {
+      words.back() += " " + word;
+    } else {
+      words.push_back(std::move(word));
+    }
+  }
+  return words;
+}
+
 // A spreadsheet runs a cell that starts like a formula, unless a quote stands before it.
 std::string csv_cell(std::string_view raw) {
   std::string text = printable(raw);
@@ -45,7 +58,7 @@ std::string shortened(const std::string& text, std::size_t width) {
 std::string wrapped(const std::string& text, std::size_t indent) {
   std::string result;
   std::size_t column = 0;
-  for (const std::string& word : split(text, ' ')) {
+  for (const std::string& word : unbroken_words(text)) {
     if (column > indent && column + 1 + display_width(word) > kScreenWidth) {
       result += "\n" + std::string(column = indent, ' ');
     } else if (!result.empty()) {
@@ -57,6 +70,8 @@ std::string wrapped(const std::string& text, std::size_t indent) {
   }
   return result + "\n";
 }
+
+std::string indented(const std::string& text) { return " " + wrapped(". " + text, 2).substr(1); }
 
 std::string markdown_text(std::string_view text) {
   std::string result;

@@ -13,6 +13,7 @@ std::string printable(std::string_view text);
 std::size_t display_width(std::string_view text);
 std::string shortened(const std::string& text, std::size_t width);  // keeps the end, where names differ
 std::string wrapped(const std::string& text, std::size_t indent);   // to the width of one screen
+std::string indented(const std::string& text);                      // wrapped, with two spaces before every line
 
 constexpr std::size_t kScreenWidth = 100;
 

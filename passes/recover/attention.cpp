@@ -38,7 +38,7 @@ class Finder : private Matcher {
       return std::nullopt;
     const TensorId query = before(input(scores), OpId::Mul);
     const TensorId key = before(input(scores, 1), OpId::Mul);
-    // PyTorch exports its fused call with both operands scaled by a square root. Nobody writes that by hand.
+    // PyTorch exports its fused call with both operands scaled by a square root. Hand-written attention does not.
     found.exported_fused =
         softmax.source_op.empty() ? query != kNone && key != kNone : contains(softmax.source_op, "scaled_dot_product");
     found.query = query != kNone ? query : input(scores);

@@ -20,7 +20,7 @@ bool may_hold_norm(const Matcher& match, const Node& node) {
          match.reader(&node, OpId::BatchNormalization) == nullptr;
 }
 
-// Gates and heads have no norm.
+// The convolutions of gates and of output heads have no norm after them.
 bool is_inner_feature_map(const Matcher& match, TensorId id) {
   return element_count(std::span(match.graph()[id].shape).subspan(2)) > 1 && !match.wiring().is_output(id);
 }

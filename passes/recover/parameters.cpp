@@ -103,8 +103,8 @@ bool is_being_decoded(const Matcher& match, TensorId id) {
     const Node* node = match.producer(pending[next]);
     if (node == nullptr || evidence_of_use(*node, 1) == Evidence::Parameter || node->op == OpId::ShapeOf) continue;
     if (is_reduction(node->op) && !is_decoded) return false;
-    is_decoded = is_decoded || one_of(node->op, {OpId::Sigmoid, OpId::Exp, OpId::Softmax, OpId::Slice, OpId::Split,
-                                                 OpId::Concat});
+    is_decoded = is_decoded ||
+                 one_of(node->op, {OpId::Sigmoid, OpId::Exp, OpId::Softmax, OpId::Slice, OpId::Split, OpId::Concat});
     for (const TensorId input : node->inputs) {
       if (input != TensorId::None && !match.is_weight(input) && std::ranges::count(pending, input) == 0)
         pending.push_back(input);

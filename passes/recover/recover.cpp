@@ -47,7 +47,7 @@ Pass drop_python_arithmetic() {
 }
 
 Passes recovery_passes(const Graph& shaped, const RecoverOptions& options) {
-  // A recording has lost nothing. Only what the user asks to change is changed.
+  // A recording needs no recovery, so only the user's own changes apply.
   if (shaped.is_recording())
     return {hold_unread_weights(), recover_attention(options.attention), add_dropout(options.dropout)};
   return {recover_splits(),

@@ -11,7 +11,7 @@ namespace onnx_mem {
 struct Effect {
   Bytes peak = 0;     // the most that is alive while the span runs, recomputes or is differentiated
   Bytes saving = 0;   // what is no longer alive between its forward and its backward pass
-  Bytes orphans = 0;  // its inputs that only earlier nodes save: it pays for them if those are checkpointed
+  Bytes orphans = 0;  // its inputs that only earlier nodes save: it keeps them alive if those are checkpointed
   int stop = -1;      // the last step that runs again; -1 if none does
 };
 

@@ -17,7 +17,7 @@ constexpr std::size_t kMostPoints = 2048;
 // Points of the curve that are built and measured in search of the lowest peak.
 constexpr std::size_t kLowestTried = 4;
 
-// Judged: the share of the forward pass's time that a checkpoint has to save over another plan to be worth its line.
+// Judged: each checkpoint is charged this share of the forward pass's time, so that short plans are preferred.
 constexpr double kCheckpointCharge = 0.002;
 
 // What running the steps [first, stop] again costs.
@@ -159,7 +159,8 @@ MeasuredPlan Planner::measure(Plan plan) const {
   const Graph step = with_backward(forward_, plan, options_);
   MeasuredPlan measured{std::move(plan), peak_of(step), recompute_fraction(step)};
   measured.cost = clock_ ? checkpoint_cost_ * static_cast<double>(measured.plan.size()) : measured.recompute_fraction;
-  for (const Node& node : step.nodes) measured.cost += clock_ && node.phase == Phase::Recompute ? clock_(step, node) : 0;
+  for (const Node& node : step.nodes)
+    measured.cost += clock_ && node.phase == Phase::Recompute ? clock_(step, node) : 0;
   return measured;
 }
 
@@ -175,8 +176,7 @@ const MeasuredPlan& Planner::measured(std::size_t point) {
 MeasuredPlan Planner::lowest() {
   const MeasuredPlan* best = &measured(curve_.size() - 1);
   const auto consider = [&](const MeasuredPlan& other) {
-    if (std::pair(other.peak, other.cost) < std::pair(best->peak, best->cost))
-      best = &other;
+    if (std::pair(other.peak, other.cost) < std::pair(best->peak, best->cost)) best = &other;
   };
   for (std::size_t back = 2;
        back <= std::min(kLowestTried, curve_.size()) && best->peak > curve_[curve_.size() - back].peak; ++back)

@@ -47,20 +47,19 @@ Known<std::vector<LinearLayer>> find_targets(const Graph& graph, const Adapters&
                 fmt::format("choose what trains with {} instead", setting::kTrainable));
   }
   const bool is_default = adapters.targets.empty();
-  Fact fact{is_default ? Basis::Guess : Basis::User,
-            fmt::format("float32 adapters of rank {}, on {}", adapters.rank,
-                        counted(std::ssize(layers), "linear layer"))};
-  if (is_default) fact.statement += fmt::format(": all but the output head; {} chooses others", setting::kLoraTargets);
+  Fact fact{is_default ? Basis::Guess : Basis::User, fmt::format("float32 adapters of rank {}, on {}", adapters.rank,
+                                                                 counted(std::ssize(layers), "linear layer"))};
+  if (is_default) fact.statement += fmt::format(": all but the head ({})", setting::kLoraTargets);
   return {std::move(layers), std::move(fact)};
 }
 
 // peft's default is 0, but TRL's and most tutorials' is not.
 Known<bool> has_dropout(std::optional<bool> asked) {
   if (asked) return {*asked, {Basis::User, *asked ? "the adapters have dropout" : "the adapters have no dropout"}};
-  return {false,
-          {Basis::Guess,
-           fmt::format("the adapters have no dropout. The range covers some; {} 0 settles it", setting::kLoraDropout),
-           Reading::AdapterDropout, true}};
+  return {
+      false,
+      {Basis::Guess, fmt::format("the adapters have no dropout, but the range covers some ({})", setting::kLoraDropout),
+       Reading::AdapterDropout, true}};
 }
 
 class Inserter {

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "passes/training/training.h"
 
 namespace onnx_mem {

@@ -129,14 +129,17 @@ Known<std::vector<Weight>> find_trained(const Graph& graph, const Training& trai
     buffers.push_back(fmt::format("`{}`", graph[weight.id].name));
     bytes = checked_add(bytes, graph[weight.id].bytes());
   }
-  if (buffers.empty()) return {std::move(weights), {}};
-  return {
-      std::move(weights),
-      {Basis::Guess,
-       fmt::format(
-           "named or used like buffers, and so not trained: {} ({}); the range covers {}, and onnx_mem.export would settle it",
-           listing(buffers, 3), format_bytes(bytes), how_to_choose(Reading::TrainingBuffers)),
-       Reading::TrainingBuffers, true}};
+  const bool trains_buffers =
+      std::ranges::any_of(weights, [&](const Weight& each) { return graph[each.id].may_train; });
+  if (buffers.empty())
+    return {std::move(weights),
+            {Basis::User, trains_buffers ? "weights that are named or used like buffers train" : ""}};
+  return {std::move(weights),
+          {Basis::Guess,
+           fmt::format("named or used like buffers, and so not trained: {} ({}); the range covers {}, and "
+                       "onnx_mem.export would settle it",
+                       listing(buffers, 3), format_bytes(bytes), how_to_choose(Reading::TrainingBuffers)),
+           Reading::TrainingBuffers, true}};
 }
 
 }  // namespace

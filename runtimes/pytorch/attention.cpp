@@ -236,8 +236,8 @@ void AttentionDispatch::record_facts() const {
   for (const auto& [obstacle, count] : calls_by_obstacle_) {
     Fact fact{is_open ? Basis::Evidence : Basis::User};
     if (obstacle.empty()) {
-      fact.statement = fmt::format("{}fused attention in {}, which keeps no score matrix; {} if not", where,
-                                   counted(count, "layer"), how_to_choose(Reading::MathAttention));
+      fact.statement = fmt::format("{}fused attention in {} keeps no scores; {} if not", where, counted(count, "layer"),
+                                   how_to_choose(Reading::MathAttention));
       if (is_open) fact.otherwise = Reading::MathAttention;
     } else {
       fact.statement = fmt::format("{}attention in {} takes the math backend and keeps its scores, as {}; {} if not",

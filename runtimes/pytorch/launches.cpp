@@ -30,7 +30,8 @@ Work work_of(const Graph& graph, const Node& forward) {
 // An expanded view is no larger in memory than what it repeats.
 double bytes_of(const Graph& graph, TensorId id) {
   const Bytes own = graph[id].bytes();
-  return static_cast<double>(graph[id].view_of == TensorId::None ? own : std::min(own, graph[graph.storage_of(id)].bytes()));
+  return static_cast<double>(graph[id].view_of == TensorId::None ? own
+                                                                 : std::min(own, graph[graph.storage_of(id)].bytes()));
 }
 
 // The update reads the gradients, and reads and writes the weights, their state and its temporaries.
@@ -39,7 +40,8 @@ Launch update_of(const Graph& graph, const Node& node) {
   for (const TensorId id : node.inputs) launch.bytes += 3 * bytes_of(graph, id);
   for (const TensorId id : node.held) launch.bytes += 2 * bytes_of(graph, id);
   // Without fusion, Adam passes over its state and the square root of it several more times.
-  for (const TensorId id : node.outputs) launch.bytes += (node.held.size() > node.inputs.size() ? 13 : 3) * bytes_of(graph, id);
+  for (const TensorId id : node.outputs)
+    launch.bytes += (node.held.size() > node.inputs.size() ? 13 : 3) * bytes_of(graph, id);
   return launch;
 }
 
@@ -49,7 +51,8 @@ std::optional<Launch> eager_launch(const Graph& graph, const Node& node) {
   if (node.op == OpId::Step) return update_of(graph, node);
   const bool is_gradient = node.op == OpId::Gradient;
   const Node& forward = is_gradient ? graph.nodes[node.forward_step] : node;
-  const bool writes_in_place = !is_gradient && (node.in_place || is_elementwise(node.op) || node.op == OpId::GradientSum);
+  const bool writes_in_place =
+      !is_gradient && (node.in_place || is_elementwise(node.op) || node.op == OpId::GradientSum);
   double written = 0;
   node.for_each_output([&](TensorId id) {
     // Sizes are computed on the host.
@@ -58,7 +61,8 @@ std::optional<Launch> eager_launch(const Graph& graph, const Node& node) {
   if (written == 0 && node.op != OpId::AccumulateGrad) return std::nullopt;
   double read = 0;
   for (const TensorId id : node.inputs) read += id != TensorId::None ? bytes_of(graph, id) : 0;
-  if (one_of(node.op, {OpId::Gather, OpId::GatherElements, OpId::GatherND, OpId::Slice})) read = std::min(read, written);
+  if (one_of(node.op, {OpId::Gather, OpId::GatherElements, OpId::GatherND, OpId::Slice}))
+    read = std::min(read, written);
 
   Launch launch{.kind = work_of(graph, forward), .is_gradient = is_gradient, .bytes = read + written};
   if (launch.kind == Work::Norm || launch.kind == Work::Other) return launch;

@@ -67,7 +67,8 @@ Bytes returned_bytes(const Graph& graph) {
 
 void carry(Graph& graph, const StepOptions& options) {
   if (options.loop == Loop::Trainer) {
-    graph.facts.record(Basis::User, "transformers' Trainer runs the step: it keeps only the loss, and its AdamW is fused");
+    graph.facts.record(Basis::User,
+                       "transformers' Trainer runs the step: it keeps only the loss, and its AdamW is fused");
     return;
   }
   const ZeroGrad zero_grad = options.zero_grad;
@@ -79,12 +80,11 @@ void carry(Graph& graph, const StepOptions& options) {
               {0, first_step_from(graph, Phase::Recompute)},
               zero_grad == ZeroGrad::Late ? Use::Certain : Use::Possible);
   }
-  const char* outputs = "the last step's outputs during the next forward pass";
+  const char* outputs = "the last step's outputs";
   if (gradients == 0) {
     graph.facts.record(Basis::Guess, fmt::format("the range covers {}", outputs));
   } else if (zero_grad == ZeroGrad::Auto) {
-    graph.facts.record(Basis::Guess, fmt::format("the loop calls zero_grad() before the forward pass. The range covers "
-                                                 "calling it after ({} settles that), and {}",
+    graph.facts.record(Basis::Guess, fmt::format("the range covers a late zero_grad() ({} settles that), and {}",
                                                  setting::kZeroGrad, outputs));
   } else {
     graph.facts.record(Basis::User, fmt::format("the loop calls zero_grad() {} the forward pass. The range covers {}",

@@ -50,7 +50,7 @@ class PyTorchDemand : public Demand {
       if (!replay.met_limit) with_room_ = replay;
     }
     Bytes need = replay.pinned;
-    // With room to spare, small tensors settle in large cached segments. A smaller card would have released those.
+    // With room to spare, small tensors are placed in large cached segments. A smaller card would have released those.
     const bool wastes = need > scaled(live(), 1 + kNegligibleWaste);
     if (need <= limit && wastes && !environment.expandable_segments && !environment.takes_upper_bound) {
       if (!without_room_) without_room_ = replay_pytorch(calls(), 0).pinned;
@@ -66,7 +66,7 @@ class PyTorchDemand : public Demand {
     return *least_;
   }
 
-  // A small block that lives long, such as cuBLAS's workspace, can settle in a large cached segment. That segment is
+  // A small block that lives long, such as cuBLAS's workspace, can be placed in a large cached segment. That segment is
   // then never released, and is too small for the block that it was made for. It may have been a tensor's, or that of
   // a workspace, which cuDNN takes whenever there is room.
   Bytes with_bad_luck(Bytes need) {

@@ -13,7 +13,7 @@ constexpr double kTranscendentalBytes = 6;
 constexpr double kErfcBytes = 20;  // it is three polynomials
 // gpu_performance_model_base.h: how much quicker a tensor that fits the cache is read.
 constexpr double kCacheSpeedup = 2.5;
-// Judged: readers meet again further on, so a count of kernels that adds them all up is cut off here.
+// Judged: branches that rejoin are counted twice, so the count of kernels is capped.
 constexpr int kMostKernels = 8;
 
 double work_of(const Node& node) {
@@ -43,7 +43,7 @@ class GpuRules : public FusionRules {
     for (const Node& node : std::views::reverse(graph.nodes)) {
       int own = extra_passes(node);
       node.for_each_output([&](TensorId id) {
-        if (graph[id].view_of != TensorId::None) return;  // its readers count for the storage
+        if (graph[id].view_of != TensorId::None) return;  // its readers are counted with those of its storage
         const bool is_stored = pinned[index_of(id)] || feeds_library_[index_of(id)] || !can_fuse(graph, node, id);
         own = std::max(own, extra_passes(node) + (is_stored ? 1 : kernels_[index_of(id)]));
       });

@@ -1,4 +1,4 @@
-// The residuals that JAX keeps for the backward pass. Which of them take memory is for fusion to say.
+// The residuals that JAX keeps for the backward pass. Fusion decides which of them take memory.
 #include <algorithm>
 #include <map>
 

@@ -197,5 +197,124 @@ TEST(Retarget, ComputesAgainOnlyTheSizesThatChanged) {
   EXPECT_EQ(shape_of(graph, "z"), "12");
 }
 
+TEST(Retarget, RepeatsATableForEachSampleOfMergedHeads) {
+  const Graph graph = shaped(R"(g (float[1,5,8] x) => (y)
+    <int64[4] parted = {1,5,2,4}, int64[3] merged = {2,5,4}, float[2,4,7] positions = {}, int64[3] repeats = {1,1,1}> {
+    heads = Reshape(x, parted)
+    turned = Transpose <perm = [0,2,1,3]> (heads)
+    query = Reshape(turned, merged)
+    table = Tile(positions, repeats)
+    y = MatMul(query, table)
+  })",
+                             "--batch 3");
+  EXPECT_EQ(shape_of(graph, "table"), "6x4x7");
+  EXPECT_EQ(shape_of(graph, "y"), "6x5x7");
+}
+
+TEST(Retarget, TokensAreStillTheirMapAfterAConvolutionAcrossHeads) {
+  const Graph graph = shaped(R"(g (float[1,8,3,5] x) => (y)
+    <int64[4] tokens = {1,2,4,15}, int64[4] map = {1,8,3,5}, float[2,2,1,1] mix = {}> {
+    key = Reshape(x, tokens)
+    query = Transpose <perm = [0,1,3,2]> (key)
+    scores = MatMul(query, key)
+    mixed = Conv(scores, mix)
+    summed = MatMul(mixed, query)
+    turned = Transpose <perm = [0,1,3,2]> (summed)
+    y = Reshape(turned, map)
+  })",
+                             "--input 3x8x6x7");
+  EXPECT_EQ(shape_of(graph, "mixed"), "3x2x42x42");
+  EXPECT_EQ(shape_of(graph, "y"), "3x8x6x7");
+}
+
+TEST(Retarget, StretchesPositionsThatAnEinsumTurnsIntoAngles) {
+  const Graph graph = shaped(R"(g (float[1,7,4] x) => (y) <float[7] positions = {}, float[4] rates = {}> {
+    angles = Einsum <equation = "t,f->tf"> (positions, rates)
+    table = Sin(angles)
+    y = Add(x, table)
+  })",
+                             "--input 2x12x4");
+  EXPECT_EQ(shape_of(graph, "angles"), "12x4");
+}
+
+TEST(Retarget, StretchesATableThatIsFilledInPlace) {
+  const Graph graph =
+      shaped(R"(g (float[1,5,3] x) => (y) <float[1,5,3] empty = {}, int64[1,5,1,3] at = {}, float[1,5,1] column = {}> {
+    table = ScatterND(empty, at, column)
+    y = Add(x, table)
+  })",
+             "--input 2x9x3");
+  EXPECT_EQ(shape_of(graph, "table"), "1x9x3");
+}
+
+TEST(Retarget, StretchesFoldedRotaryPositions) {
+  const Graph graph = shaped(
+      R"(g (float[1,2,7,4] query) => (y) <float[1,2,1] rates = {}, float[1,1,7] positions = {}, int64[1] heads = {1}> {
+    product = MatMul(rates, positions)
+    half = Transpose <perm = [0,2,1]> (product)
+    angles = Concat <axis = -1> (half, half)
+    cosines = Cos(angles)
+    table = Unsqueeze(cosines, heads)
+    y = Mul(query, table)
+  })",
+      "--input 3x2x12x4");
+  EXPECT_EQ(shape_of(graph, "table"), "1x1x12x4");
+}
+
+TEST(Retarget, ASliceOfTheLastTokensStillTakesThemAll) {
+  const std::string model =
+      R"(g (float[1,7,4] x) => (y) <int64[1] start = {-7}, int64[1] end = {99999}, int64[1] axis = {1}> {
+    y = Slice(x, start, end, axis)
+  })";
+  EXPECT_EQ(shape_of(shaped(model, "--input 2x12x4"), "y"), "2x12x4");
+}
+
+TEST(Retarget, TokenTypesAreMadeForEachSampleAndPositionsAreShared) {
+  const Graph graph = shaped(R"(g (int64[1,3] ids) => (y)
+    <float[50,4] table = {}, int64[1,3] zeros = {0,0,0}, int64[1,3] counted = {0,1,2}> {
+    words = Gather(table, ids)
+    types = Gather(table, zeros)
+    positions = Gather(table, counted)
+    y = Sum(words, types, positions)
+  })",
+                             "--input 2x9");
+  EXPECT_EQ(shape_of(graph, "types"), "2x9x4");
+  EXPECT_EQ(shape_of(graph, "positions"), "1x9x4");
+}
+
+TEST(Retarget, ATableThatIsReadAtSharedPositionsIsNotRepeated) {
+  const Graph graph =
+      shaped(R"(g (float[1,3,4] x) => (y) <float[1,50,4] table = {}, int64[3] once = {1,1,1}, int64[1,3,4] at = {}> {
+    repeated = Tile(table, once)
+    read = GatherElements <axis = 1> (repeated, at)
+    y = Add(x, read)
+  })",
+             "--input 2x9x4");
+  EXPECT_EQ(shape_of(graph, "repeated"), "1x50x4");
+  EXPECT_EQ(shape_of(graph, "read"), "1x9x4");
+}
+
+TEST(Retarget, ATableThatIsReadAtEachSamplesPositionsIsRepeated) {
+  const Graph graph =
+      shaped(R"(g (int64[1,3] at) => (y) <int64[1,50] table = {}> { y = GatherElements <axis = 1> (table, at) })",
+             "--input 2x9");
+  EXPECT_EQ(shape_of(graph, "y"), "2x9");
+}
+
+TEST(Retarget, GatheredWindowsKeepTheirLengthAndStride) {
+  const std::string model =
+      R"(g (float[1,2,7] x) => (y) <int64[3,3] at = {0,1,2, 2,3,4, 4,5,6}> { y = Gather <axis = 2> (x, at) })";
+  EXPECT_EQ(shape_of(shaped(model, "--input 1x2x11"), "y"), "1x2x5x3");
+}
+
+TEST(Retarget, TheOperandsOfAnEinsumAgreeAgain) {
+  const Graph graph = shaped(R"(g (float[1,5,4] x) => (y) <float[20,4] table = {}, int64[5,3] offsets = {}> {
+    relative = Gather(table, offsets)
+    y = Einsum <equation = "bhc,hkc->bhk"> (x, relative)
+  })",
+                             "--input 2x8x4");
+  EXPECT_EQ(shape_of(graph, "y"), "2x8x3");
+}
+
 }  // namespace
 }  // namespace onnx_mem

@@ -48,9 +48,9 @@ TEST(Escaping, NoReportPassesOnANameFromTheModel) {
   const auto rows = list_tensors(session, scenario_of(""));
   const std::string html = findings_html(findings);
   for (const std::string& report :
-       {overview_text(findings, false), detail_text(findings.results.back(), false), findings_json(findings), html,
-        tensors_json(rows, {}), tensor_table(rows, Format::Text), tensor_table(rows, Format::Csv),
-        tensor_table(rows, Format::Markdown)}) {
+       {overview_text(findings, {}), scenario_text(std::span(findings.results).last(1), "", {.shows_details = true}),
+        findings_json(findings), html, tensors_json(rows, {}), tensor_table(rows, Format::Text),
+        tensor_table(rows, Format::Csv), tensor_table(rows, Format::Markdown)}) {
     EXPECT_TRUE(mentions(report, {"2J"}));
     EXPECT_FALSE(contains(report, "\x1b")) << report.substr(0, 200);
   }

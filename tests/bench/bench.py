@@ -133,9 +133,9 @@ def meets(text: str, figure: float, bound: str, limit: float) -> bool:
 def meets_targets(costs: dict[str, Cost]) -> bool:
     # What is compared, the ratio's numerator and denominator, its unit, and its limit.
     targets = (
-        ("inference, times quicker than onnx-tool", "onnx-tool", "inference", "seconds", "at least", 50),
+        ("inference, times quicker than onnx-tool", "onnx-tool", "inference", "seconds", "at least", 100),
         ("inference, times smaller than onnx-tool", "onnx-tool", "inference", "peak_bytes", "at least", 10),
-        ("overview, times quicker than onnx-tool", "onnx-tool", "overview", "seconds", "at least", 20),
+        ("overview, times quicker than onnx-tool", "onnx-tool", "overview", "seconds", "at least", 50),
         ("planning, times the training analysis", "training, planned", "training", "seconds", "at most", 20),
     )
     verdicts = []

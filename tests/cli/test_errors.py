@@ -55,7 +55,7 @@ def test_the_flags_that_an_error_prints_are_the_ones_that_work() -> None:
 
 def test_a_verdict_of_no_is_still_a_success() -> None:
     process = run(write_layer(), "--mode", "inference", "--device", "1MiB")
-    assert " no\n" in process.stdout
+    assert process.stdout.startswith("Does not fit")
     assert process.stderr == ""
 
 

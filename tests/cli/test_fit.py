@@ -43,7 +43,7 @@ def test_a_model_that_fits_needs_no_change() -> None:
 
 def test_the_status_is_1_when_nothing_fits() -> None:
     report = run("fit", write_layer(), "--device", "1MiB", "--hold", "device", status=1).stdout
-    assert "nothing that was tried makes it fit" in report
+    assert "No change that was tried is sure to make it fit" in report
 
 
 def test_the_snippet_is_python_for_a_plan_within_the_budget() -> None:

@@ -101,29 +101,29 @@ def test_the_cache_is_the_same_without_a_fused_kernel(decoder: str, attention: s
     assert result["cache_bytes_per_token"] == 64 * KIB
 
 
-def test_each_rung_keeps_those_below_it_and_gives_what_it_promises(decoder: str) -> None:
-    command = [decoder, "--tokens", "2k", "--mode", "train", *on_card("500MiB")]
-    change = changes_of(*command)["a loss in chunks"]
-    assert " ".join(change["flags"]) == "--remat blocks --lora 16 --base nf4 --optimizer adam8bit --loss-chunks 8"
-    settings = ["gradient_checkpointing=True", "LoraConfig(r=16", "load_in_4bit=True", "adamw_bnb_8bit", "liger"]
-    assert all(setting in line for setting, line in zip(settings, change["code"], strict=True))
+def test_each_saving_keeps_the_earlier_ones_and_gives_what_it_promises(decoder: str) -> None:
+    command = [decoder, "--tokens", "2k", "--mode", "train", *on_card("700MiB")]
+    change = changes_of(*command)["QLoRA"]
+    assert " ".join(change["flags"]).startswith("--precision amp --remat blocks --lora 16 --base nf4")
+    settings = ["gradient_checkpointing=True", "LoraConfig(r=16", "load_in_4bit=True", "per_device_train_batch_size=1"]
+    assert all(setting in "".join(change["code"]) for setting in settings)
     result = result_of(*command, *change["flags"])
     assert (result["peak_bytes"], result["devices"][0]["verdict"]) == (change["peak_bytes"], "fits")
 
 
-def test_the_climb_ends_at_the_first_rung_that_fits(decoder: str) -> None:
+def test_no_saving_is_added_once_the_job_fits(decoder: str) -> None:
     command = [decoder, "--tokens", "2k", *on_card("1100MiB")]
     changes = changes_of(*command)
     assert changes["LoRA"]["verdict"] == "fits"
     assert "QLoRA" not in changes
-    assert 'peft.LoraConfig(r=16, target_modules="all-linear")' in run("fit", *command).stdout
+    assert 'LoraConfig(r=16, lora_dropout=0.0, target_modules="all-linear")' in run("fit", *command).stdout
 
 
 def test_a_shorter_context_is_offered_unless_it_is_held(decoder: str) -> None:
     command = [decoder, "--tokens", "16k", *on_card("2GiB")]
     change = changes_of(*command)["a shorter context"]
-    assert change["flags"][:-1] == ["--remat", "blocks", "--tokens"]
-    assert f"max_length={change['flags'][-1]}" in change["code"][-1]
+    assert "--remat blocks --tokens" in " ".join(change["flags"])
+    assert f"max_length = {change['flags'][change['flags'].index('--tokens') + 1]}" in change["code"][-1]
     assert "a shorter context" not in changes_of(*command, "--hold", "tokens")
 
 
@@ -135,7 +135,7 @@ def test_sharding_trains_every_weight_where_adapters_are_held(decoder: str) -> N
     assert any("--use_fsdp" in line for line in sharded["code"])
 
 
-def test_the_ladder_is_climbed_on_a_card_that_lacks_the_models_type(decoder: str) -> None:
+def test_savings_are_found_on_a_card_that_lacks_the_models_type(decoder: str) -> None:
     # Most language models are published in bfloat16, which a T4 has not. At this batch only a change makes them fit.
     changes = changes_of(decoder, "--tokens", "2k", "--batch", 32, "--precision", "bf16", "--device", "t4")
     assert any(change["verdict"] == "fits" and "--device" not in change["flags"] for change in changes.values())

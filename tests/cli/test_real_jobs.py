@@ -47,7 +47,7 @@ def test_a_late_zero_grad_keeps_the_gradients_through_the_forward_pass():
     assert usual["late_zero_grad_bytes"] == late["late_zero_grad_bytes"] == 128 * MIB - usual["peak_bytes"] > 0
     early = fit_of(*job, "--zero-grad", "early")
     assert usual["devices"][0]["required_high_bytes"] >= early["required_high_bytes"] + usual["late_zero_grad_bytes"]
-    assert said(usual, "zero_grad() before the forward pass") and said(usual, "validation is not counted")
+    assert said(usual, "a late zero_grad()") and said(usual, "validation is not counted")
     assert "moving zero_grad() before the forward pass saves" in run(*job, "--zero-grad", "late").stdout
 
 
@@ -246,7 +246,7 @@ def test_the_default_verdict_for_inference_holds_in_both_runtimes():
     assert "lower bound" in ideal["evidence"] and fit["verdict"] != "fits"
     assert fit["safe_batch"] == real[fit["set_by"]]["safe_batch"] == min(each["safe_batch"] for each in real.values())
     assert fit["required_high_bytes"] == max(each["required_high_bytes"] for each in real.values())
-    assert f"the limit is set by {fit['set_by']}" in run(*job).stdout
+    assert f"is set by {fit['set_by']}" in run(*job).stdout
     run("check", *job, status=1)
 
 
@@ -276,7 +276,7 @@ def test_fit_shows_a_deployer_what_the_process_then_needs():
     assert any(change["flags"][0] == "--session" and "InferenceSession" in change["code"][-1] for change in changes)
     for change in changes:
         assert fit_of(*job[1:], "--mode", "inference", "--batch", 32, *change["flags"])["verdict"] == "fits"
-        assert f"{change['required_bytes'] / MIB:.0f} MiB  {change['flags'][0]}" in text
+        assert f"{change['required_bytes'] / MIB:.0f} MiB\n  {change['flags'][0]}" in text
 
 
 def test_a_host_with_avx512_pads_channels_further_and_the_range_covers_it():

@@ -1,9 +1,11 @@
 """A model that is baked at one size and asked for at another is answered as if it had been exported again, or refused.
+Where the file can be read in several ways, a bound on each tensor is an answer too.
 
 `-k KIND` runs one kind, and `-s` shows its counts. RETARGET_SEEDS chooses other seeds: `17`, or a range as in `0-999`.
 """
 
 import json
+import math
 import os
 import subprocess
 from dataclasses import dataclass
@@ -41,11 +43,16 @@ def first_mistake(case: Case, answer: str) -> str | None:
     if not case.answerable:
         return "it is answered, but at this size the model has other nodes or weights"
     listed = {tensor["name"]: tensor for tensor in json.loads(answer)["tensors"]}
+    is_guessed = any("had a side of 1" in each for each in json.loads(answer)["assumptions"])
     for real in [*case.rebuilt.inputs, *case.rebuilt.weights, *case.rebuilt.computed]:
         if real.name not in listed:
             if real.name in case.rebuilt.constants:  # folded into another
                 continue
             return f"{real.name} is not listed"
+        if not listed[real.name]["exact"] and is_guessed:
+            if math.prod(listed[real.name]["shape"]) < math.prod(real.shape):
+                return f"{real.name} is bounded by {listed[real.name]['shape']}, really {list(real.shape)}"
+            continue
         if listed[real.name]["shape"] != list(real.shape):
             return f"{real.name} is {listed[real.name]['shape']}, really {list(real.shape)}"
         if not listed[real.name]["exact"]:

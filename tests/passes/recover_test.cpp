@@ -180,5 +180,29 @@ TEST(Dropout, IsAddedAfterTheModulesNamed) {
   EXPECT_TRUE(mentions(error_of([&] { recovered(model, "--dropout mlp"); }), {"matches no module", "act"}));
 }
 
+TEST(Recover, ASequenceThatIsOnlyTakenApartIsASplit) {
+  const Graph graph =
+      recovered(dynamo() + R"(g (float[2,8] x) => (y) <int64 width = {4}, int64 first = {0}, int64 second = {1}> {
+    parts = SplitToSequence <axis = 1> (x, width)
+    gate = SequenceAt(parts, first)
+    up = SequenceAt(parts, second)
+    y = Mul(gate, up)
+  })");
+  EXPECT_EQ(ops_of(graph), "Split Mul");
+}
+
+TEST(Recover, ATableThatOnlyDecodesBoxesDoesNotTrainWhateverItsName) {
+  const Graph graph = recovered(
+      torchscript() +
+      R"(g (float[1,6,4] x) => (y) <float[4,4] "fc.weight" = {}, float[4] "fc.bias" = {}, float[6,1] "head.table" = {}> {
+    product = MatMul(x, "fc.weight")
+    raw = Add(product, "fc.bias")
+    offsets = Sigmoid(raw)
+    y = Mul(offsets, "head.table")
+  })");
+  EXPECT_FALSE(tensor_named(graph, "head.table").requires_grad);
+  EXPECT_TRUE(tensor_named(graph, "fc.bias").requires_grad);
+}
+
 }  // namespace
 }  // namespace onnx_mem

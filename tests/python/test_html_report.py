@@ -115,4 +115,12 @@ def test_the_page_shows_the_other_answer_and_the_host(show: Show, samples: Path)
     assert page.read("#assumption-list li")[0].startswith("with --attention math")
     # 8192 samples of 3 x 224 x 224 floats.
     assert page.read("#host-table tr")[0].endswith("4.59 GiB")
-    assert page.read("#host-table .no") == ["✗ no"]
+    assert page.read("#host-table .no") == ["✗ does not fit"]
+
+
+def test_speed_is_plotted_against_memory(show: Show, samples: Path) -> None:
+    job = {"mode": "train", "batch": [8, 32], "device": "t4"}
+    page = show(samples / "resnet50.onnx", **job)
+    cards = [result.devices["t4"] for result in onnx_mem.compare(samples / "resnet50.onnx", **job)]
+    plotted = page.evaluate("Chart.getChart('speed-canvas').data.datasets[0].data.map(({x, y}) => [x, y])")
+    assert plotted == [[card.required_bytes, pytest.approx(card.samples_per_second)] for card in cards]

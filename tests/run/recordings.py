@@ -1,4 +1,4 @@
-"""Reads a recording as docs/recordings.md describes it."""
+"""Reads a recording as docs/reference/recordings.md describes it."""
 
 import functools
 import itertools

@@ -13,6 +13,7 @@
 #include "analyzer/ir/error.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/load/load.h"
+#include "app/commands/commands.h"
 #include "app/commands/models.h"
 
 namespace onnx_mem {

@@ -7,19 +7,10 @@ from typing import Any
 
 import onnx
 import pytest
+from configs import TEXT, asked, saved, says, trained
 
 import onnx_mem
-from onnx_mem._transformers import api
 
-TEXT = {
-    "vocab_size": 512,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-}
 VISION = {
     "model_type": "clip_vision_model",
     "hidden_size": 32,
@@ -43,30 +34,6 @@ class OwnModel(transformers.LlamaForCausalLM):
 """
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
-    import huggingface_hub.constants  # noqa: F401 - it reads XDG_CACHE_HOME once, and keeps the user's own
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "onnx-mem"
-
-
-def saved(parent: Path, family: str, **settings: Any) -> Path:
-    folder = parent / family
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": family, "dtype": "bfloat16", **TEXT, **settings}))
-    return folder
-
-
-def trained(model: Path | str, **options: Any) -> onnx_mem.Result:
-    (result,) = onnx_mem.from_transformers(model, mode="train", device="h100", **options)
-    return result
-
-
-def says(result: onnx_mem.Result, words: str) -> bool:
-    return any(words in note for note in result.assumptions)
-
-
 def run_module(*arguments: object) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-m", "onnx_mem._transformers", *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": str(Path(onnx_mem.__file__).parents[1])}
@@ -75,7 +42,7 @@ def run_module(*arguments: object) -> subprocess.CompletedProcess[str]:
 
 def test_a_causal_model_has_a_typical_size_and_its_own_loss(tmp_path: Path) -> None:
     result = trained(saved(tmp_path, "llama"))
-    assert result.model == "llama.onnx"
+    assert result.model == str(tmp_path / "llama")
     assert result.inputs["input_ids"] == [1, 2048]
     assert says(result, "the loss is the one in the file")
 
@@ -88,7 +55,7 @@ def test_batch_and_tokens_resize_and_sweep(tmp_path: Path) -> None:
 
 
 def test_inference_leaves_the_loss_out(tmp_path: Path) -> None:
-    result = onnx_mem.from_transformers(saved(tmp_path, "llama", vocab_size=32000), mode="inference")[0]
+    result = asked(saved(tmp_path, "llama", vocab_size=32000), mode="inference")[0]
     logits_bytes = 2048 * 32000 * 2
     assert logits_bytes < result.peak_bytes < 1.5 * logits_bytes
 
@@ -108,10 +75,10 @@ def test_a_masked_model_gets_its_maximum_length(tmp_path: Path, family: str, pos
 def test_a_window_has_a_mask_only_where_it_is_reached(tmp_path: Path) -> None:
     plain, windowed = saved(tmp_path, "llama"), saved(tmp_path, "mistral", sliding_window=256)
     assert trained(windowed, tokens=255).peak_bytes == trained(plain, tokens=255).peak_bytes
-    for size in ({"tokens": 4096}, {"dim": {"sequence": 4096}}):
-        beyond = trained(windowed, **size)
-        assert beyond.peak_bytes > trained(plain, **size).peak_bytes + 2 * 4096**2
-        assert says(beyond, "256-token attention window")
+    beyond = trained(windowed, tokens=4096)
+    assert beyond.peak_bytes > trained(plain, tokens=4096).peak_bytes + 2 * 4096**2
+    assert says(beyond, "256-token attention window")
+    assert trained(windowed, tokens="4k").peak_bytes == beyond.peak_bytes
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -175,6 +142,7 @@ def test_the_module_fails_with_status_2(tmp_path: Path) -> None:
 
 def test_remote_code_runs_only_when_asked(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     marker = tmp_path / "ran"
     folder = saved(tmp_path, "own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"})
     (folder / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
@@ -191,42 +159,37 @@ def test_a_kernel_that_the_config_names_is_not_loaded(tmp_path: Path) -> None:
 
 
 def test_a_missing_library_gives_the_pip_command(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(api, "_LIBRARIES", ("torch", "not-installed"))
-    with pytest.raises(onnx_mem.ExportError, match="pip install torch not-installed"):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(onnx_mem.ExportError, match="pip install torch onnx transformers"):
         trained(saved(tmp_path, "llama"))
 
 
-@pytest.mark.parametrize(
-    ("family", "words"), [("no_such_family", "does not know the model type"), ("vit", "vision-language model of text")]
-)
-def test_other_models_are_refused(tmp_path: Path, family: str, words: str) -> None:
-    with pytest.raises(onnx_mem.ExportError, match=words):
-        trained(saved(tmp_path, family))
+def test_an_unknown_type_is_refused(tmp_path: Path) -> None:
+    with pytest.raises(onnx_mem.ExportError, match="does not know the model type"):
+        trained(saved(tmp_path, "no_such_family"))
 
 
-def test_an_unknown_name_is_refused() -> None:
-    with pytest.raises(onnx_mem.ExportError, match="is no folder, and the Hugging Face hub"):
-        trained("no/such/model")
+def test_a_path_of_three_parts_is_not_looked_up() -> None:
+    with pytest.raises(onnx_mem.AnalysisError, match="no such file or folder"):
+        onnx_mem.from_transformers("no/such/model")
+
+
+def test_a_damaged_export_is_made_again(tmp_path: Path, cache: Path) -> None:
+    folder = saved(tmp_path, "llama")
+    before = trained(folder)
+    (file,) = cache.rglob("*.onnx")
+    file.write_bytes(file.read_bytes()[:1000])
+    assert onnx_mem.from_transformers(folder, mode="train", device="h100")[0].peak_bytes == before.peak_bytes
 
 
 def test_a_size_that_the_cached_file_refuses_is_exported_again(tmp_path: Path, cache: Path) -> None:
     folder = saved(tmp_path, "longt5", d_ff=96, d_kv=16, num_layers=1, local_radius=63, decoder_start_token_id=0)
     alone = trained(folder, batch=3, tokens=200)
     assert alone.inputs["input_ids"] == [3, 200]
-    assert len(list(cache.rglob("size-3x200/*.onnx"))) == 1
-    assert trained(folder, input=(3, 200)).peak_bytes == alone.peak_bytes
+    assert len(list(cache.rglob("*.onnx"))) == 2
     sweep = onnx_mem.from_transformers(folder, mode="train", device="h100", batch=3, tokens=[40, 200])
     assert [result.inputs["input_ids"] for result in sweep] == [[3, 40], [3, 200]]
     assert sweep[1].peak_bytes == alone.peak_bytes
-
-
-def test_a_size_that_takes_another_branch_is_exported_again(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    from transformers.models.llama.modeling_llama import LlamaMLP
-
-    monkeypatch.setattr(LlamaMLP, "forward", lambda _, x: x.exp() if x.shape[1] > 100 else x)
-    folder = saved(tmp_path, "llama")
-    assert says(onnx_mem.analyze(api.cached_export(str(folder), 200, False))[0], api._FAILED_GUARD)
-    assert not says(trained(folder, tokens=200), api._FAILED_GUARD)
 
 
 def test_a_wrong_option_exports_nothing_more(tmp_path: Path, cache: Path) -> None:

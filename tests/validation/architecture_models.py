@@ -49,6 +49,17 @@ def sized_image(name: str, sides: tuple[int, int], *, dynamo: bool = False, **se
     )
 
 
+def sized_transformer(class_name: str, **settings: Any) -> Architecture:
+    """The same for an image model of transformers."""
+
+    def builder_for(size: Size) -> Builder:
+        sizes = TEXT | {"image_size": size["height"], "intermediate_size": 96}
+        return adapted(from_transformers(class_name, **sizes | settings), lambda model, image: model(image)[0])
+
+    sizes = {"exported": image_size(1, 96, 96), "target": image_size(3, 160, 160)}
+    return TorchArchitecture(builder_for=builder_for, layout=IMAGE, built_in=("height", "width"), **sizes)
+
+
 def segmenter(name: str, *, dynamo: bool = False) -> Architecture:
     builder = from_torchvision(name, weights_backbone=None)
     return any_image(adapted(builder, lambda model, image: model(image)["out"]), dynamo=dynamo)
@@ -131,8 +142,8 @@ def whisper() -> Architecture:
     )
 
 
-def wav2vec2() -> Architecture:
-    builder = from_transformers("Wav2Vec2ForCTC", **TEXT, intermediate_size=96, conv_dim=(32,) * 7)
+def speech(class_name: str, **settings: Any) -> Architecture:
+    builder = from_transformers(class_name, **TEXT, intermediate_size=96, **settings)
     return TorchArchitecture(
         builder_for=lambda _: adapted(builder, logits_of),
         layout={"input": ("batch", "samples")},
@@ -204,12 +215,78 @@ ARCHITECTURES: dict[str, Architecture] = {
     "roberta": text_encoder("RobertaForMaskedLM", intermediate_size=96),
     "distilbert": text_encoder("DistilBertForMaskedLM", hidden_dim=96),
     "t5_encoder": text_encoder("T5EncoderModel", d_kv=HEAD_WIDTH, d_ff=96),
-    "wav2vec2": wav2vec2(),
+    "wav2vec2": speech("Wav2Vec2ForCTC", conv_dim=(32,) * 7),
     "whisper": whisper(),
     "qwen2_cache": cached_decoder("Qwen2ForCausalLM", 2, dynamo=True, **GROUPED),
     "gemma_cache": cached_decoder("GemmaForCausalLM", 2, head_dim=HEAD_WIDTH, **GROUPED),
     "gpt_neox_cache": cached_decoder("GPTNeoXForCausalLM", HEADS, intermediate_size=96),
     "opt_cache": cached_decoder("OPTForCausalLM", HEADS, ffn_dim=96, word_embed_proj_dim=32),
+    # Further families of timm
+    "rdnet": any_image(from_timm("rdnet_tiny")),
+    "starnet": any_image(from_timm("starnet_s050"), dynamo=True),
+    "nextvit": any_image(from_timm("nextvit_small", depths=(1, 2, 5, 1))),
+    "repghost": any_image(from_timm("repghostnet_050")),
+    "shvit": any_image(from_timm("shvit_s1")),
+    "fasternet": any_image(from_timm("fasternet_t0"), dynamo=True),
+    "mobileone": any_image(from_timm("mobileone_s0")),
+    "hardcorenas": any_image(from_timm("hardcorenas_a")),
+    "selecsls": any_image(from_timm("selecsls42b")),
+    "swiftformer": any_image(from_timm("swiftformer_xs")),
+    "sequencer": any_image(from_timm("sequencer2d_s", layers=(1, 1, 1, 1)), side=112),
+    "lambda_resnet": any_image(from_timm("lambda_resnet26t")),
+    "halonet": sized_image("halonet26t", (256, 512), dynamo=True),
+    "botnet": sized_image("botnet26t_256", (128, 192)),
+    "gcvit": sized_image("gcvit_xxtiny", (224, 448)),
+    "coat": sized_image("coat_lite_tiny", (96, 160)),
+    "crossvit": sized_image("crossvit_tiny_240", (240, 480)),
+    "tnt": sized_image("tnt_s_patch16_224", (96, 160), depth=2),
+    "visformer": sized_image("visformer_tiny", (96, 160)),
+    "volo": sized_image("volo_d1_224", (96, 160), dynamo=True),
+    "nest": sized_image("nest_tiny", (128, 192)),
+    "mvit_v2": sized_image("mvitv2_tiny", (96, 160)),
+    "swin_v2_cr": sized_image("swinv2_cr_tiny_224", (112, 168), window_size=7, **TWO_STAGES),
+    "pnasnet": any_image(from_timm("pnasnet5large")),
+    "efficientvit_mit": any_image(from_timm("efficientvit_b0")),
+    "efficientvit_msra": sized_image("efficientvit_m0", (448, 896)),
+    "efficientformer": sized_image("efficientformerv2_s0", (224, 448)),
+    "convit": sized_image("convit_tiny", (96, 160), depth=2, local_up_to_layer=1),
+    # Further families of transformers
+    "ernie": text_encoder("ErnieForMaskedLM", intermediate_size=96),
+    "roformer": text_encoder("RoFormerForMaskedLM", intermediate_size=96),
+    "megatron_bert": text_encoder("MegatronBertForSequenceClassification", intermediate_size=96, dynamo=True),
+    "rembert": text_encoder("RemBertForTokenClassification", intermediate_size=96),
+    "squeezebert": text_encoder("SqueezeBertModel", embedding_size=64, intermediate_size=96),
+    "mobilebert": text_encoder("MobileBertModel", intermediate_size=96, intra_bottleneck_size=32, embedding_size=32),
+    "nystromformer": text_encoder("NystromformerModel", intermediate_size=96),
+    "xlm": text_encoder("XLMModel"),
+    "lilt": text_encoder("LiltModel", hidden_size=96, intermediate_size=96),
+    "gptj": text_encoder("GPTJForCausalLM", rotary_dim=8, use_cache=False, dynamo=True),
+    "codegen": text_encoder("CodeGenForCausalLM", rotary_dim=8, use_cache=False, dynamo=True),
+    "helium": text_encoder("HeliumForCausalLM", head_dim=HEAD_WIDTH, use_cache=False, dynamo=True, **GROUPED),
+    "persimmon": text_encoder("PersimmonForCausalLM", intermediate_size=96, use_cache=False, dynamo=True),
+    "cvt": any_image(adapted(from_transformers("CvtForImageClassification"), logits_of)),
+    "textnet": any_image(adapted(from_transformers("TextNetForImageClassification"), logits_of)),
+    "glpn": any_image(adapted(from_transformers("GLPNForDepthEstimation"), lambda model, image: model(image)[0])),
+    "sew": speech("SEWForCTC", conv_dim=(32,) * 13),
+    "unispeech": speech("UniSpeechForSequenceClassification", conv_dim=(32,) * 7),
+    "ibert": text_encoder("IBertModel", intermediate_size=96),
+    "yoso": text_encoder("YosoModel", intermediate_size=96),
+    "luke": text_encoder("LukeModel", intermediate_size=96, entity_vocab_size=50),
+    "markuplm": text_encoder("MarkupLMModel", intermediate_size=96),
+    "splinter": text_encoder("SplinterModel", intermediate_size=96),
+    "camembert": text_encoder("CamembertForMaskedLM", intermediate_size=96),
+    "data2vec_text": text_encoder("Data2VecTextModel", intermediate_size=96, dynamo=True),
+    "xglm": text_encoder("XGLMForCausalLM", ffn_dim=96, use_cache=False, dynamo=True),
+    "nemotron": text_encoder("NemotronForCausalLM", use_cache=False, dynamo=True, **GROUPED),
+    "biogpt": text_encoder("BioGptForCausalLM", intermediate_size=96, use_cache=False, dynamo=True),
+    "stablelm": text_encoder("StableLmForCausalLM", use_cache=False, dynamo=True, **GROUPED),
+    "gpt_bigcode": text_encoder("GPTBigCodeForCausalLM", use_cache=False, dynamo=True),
+    "ijepa": sized_transformer("IJepaModel"),
+    "dinov2": sized_transformer("Dinov2Model", patch_size=16),
+    "data2vec_vision": sized_transformer("Data2VecVisionModel", use_relative_position_bias=True),
+    "deberta": text_encoder(
+        "DebertaV2Model", intermediate_size=96, relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=8
+    ),
     # Keras
     "keras_mobilenet": keras_image("mobilenet"),
     "keras_mobilenet_v3": keras_image("mobilenet_v3"),

@@ -94,7 +94,9 @@ def prepare(options: argparse.Namespace) -> bool:
             if row:
                 size = ("--batch", row[f"{mode}_batch_size"], "--resolution", row[f"{mode}_img_size"])
                 flags = [*FLAGS[mode], *size, "--precision", "amp"]
-                runs.append({"set": f"timm {mode}", "model": name, "flags": flags, "ms": float(row[f"{mode}_step_time"])})
+                runs.append(
+                    {"set": f"timm {mode}", "model": name, "flags": flags, "ms": float(row[f"{mode}_step_time"])}
+                )
     for row in rows_of(options.data / "step_times_other_cards.csv"):
         is_transformer = row["model"] in TRANSFORMERS
         flags = ["--mode", "train" if row["mode"] == "train" else "inference", "--batch", row["batch"]]
@@ -128,7 +130,9 @@ def score(options: argparse.Namespace) -> bool:
     sets: dict[str, list[tuple[float, float]]] = {}
     for run in harness.read_json(options.folder / "runs.json")["runs"]:
         try:
-            report = harness.ask(options.binary, options.folder / f"{run['model']}.onnx", "--runtime=pytorch", *run["flags"])
+            report = harness.ask(
+                options.binary, options.folder / f"{run['model']}.onnx", "--runtime=pytorch", *run["flags"]
+            )
         except harness.NoAnswer as refusal:
             print(f"{run['set']}, {run['model']}: {refusal.line()}")
             continue

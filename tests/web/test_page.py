@@ -49,6 +49,14 @@ def test_a_change_of_batch_changes_the_verdict(page: Page) -> None:
     assert "✓ fits" in page.read(".devices td")
 
 
+def test_speed_is_shown_and_plotted_for_each_card_that_has_one(page: Page) -> None:
+    page.drop(RESNET)
+    page.settle()
+    assert "samples/s at batch" in page.text(".estimate")
+    labels = page.evaluate("Chart.getChart('speed-canvas').data.datasets[0].data.map(({label}) => label)")
+    assert labels[0] == "Tesla T4" and len(labels) == 5
+
+
 def test_advice_can_be_applied(page: Page) -> None:
     page.fill("#batch", "256")
     page.drop(RESNET)

@@ -165,7 +165,8 @@ SharedAxis AxisTracker::derived(int step, TensorId result, std::size_t index) co
   if (makes_maps(node.op) && index > 1) {
     // Tokens that pass through a convolution, as across the heads of attention, are still the pixels of their map.
     const TrackedAxis* given = this->axis(node.input(0), index);
-    const bool keeps_tokens = given != nullptr && given->factors.size() > 1 && old_input(step, 0)[index] == change.from &&
+    const bool keeps_tokens = given != nullptr && given->factors.size() > 1 &&
+                              old_input(step, 0)[index] == change.from &&
                               (*graph_)[node.inputs[0]].shape[index] == change.to;
     return keeps_tokens ? known_->axes.at(node.inputs[0])[index] : single(as_side(change, old, index));
   }

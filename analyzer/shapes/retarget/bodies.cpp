@@ -11,12 +11,15 @@ Retargeter::Retargeter(Graph& exported, const Retargeter& outer)
     : exported_(&exported),
       graph_(outer.graph_),
       request_(outer.request_),
+      guesses_(outer.guesses_),
       exported_copy_(outer.exported_copy_),
       evaluator_(*graph_, *request_),
       axes_(exported, outer.axes_),
       patcher_(exported, *graph_, evaluator_, axes_),
       batch_(outer.batch_),
-      has_single_step_(outer.has_single_step_) {}
+      has_single_step_(outer.has_single_step_),
+      streams_(outer.streams_),
+      places_grown_side_(outer.places_grown_side_) {}
 
 // A literal count of trips follows the axis that the trip's number indexes.
 void Retargeter::adapt_trips() {

@@ -64,6 +64,27 @@ void Retargeter::adapt_matmul() {
   adapt_operands(2, -1, false);
 }
 
+// Axes with the same letter must agree. Terms with an ellipsis are left as they are.
+void Retargeter::adapt_einsum() {
+  std::string equation(node().attributes.text("equation"));
+  std::erase(equation, ' ');
+  const Strings terms = split(equation.substr(0, equation.find("->")), ',');
+  const auto for_each_axis = [&](auto visit) {
+    for (std::size_t slot = 0; slot < terms.size(); ++slot) {
+      if (!op().has(slot) || contains(terms[slot], ".") || terms[slot].size() != old(slot).size()) continue;
+      for (std::size_t axis = 0; axis < terms[slot].size(); ++axis) visit(terms[slot][axis], slot, axis);
+    }
+  };
+  std::map<char, Change> changes;
+  for_each_axis([&](char letter, std::size_t slot, std::size_t axis) {
+    if (const Change own = change_of(slot, axis); own.varies() && own.from > 1) changes[letter] = own;
+  });
+  for_each_axis([&](char letter, std::size_t slot, std::size_t axis) {
+    // A stored operand is a learned weight, whose size is the architecture's.
+    if (changes.contains(letter) && !op().in(slot).stored()) follow(slot, axis, changes[letter]);
+  });
+}
+
 // Operands whose size is tied to another's without broadcasting.
 void Retargeter::adapt_companions() {
   const OpId name = node().op;
@@ -76,6 +97,14 @@ void Retargeter::adapt_companions() {
       follow(1, axis, change_of(2, axis));
       if (old(2)[axis] > 1 || axis == 0) follow(0, axis, change_of(2, axis));
     }
+  }
+  // Each sample's indices read its own row.
+  if (name == OpId::GatherElements && node().attributes.integer("axis") != 0 && op().has(1) && old(1).size() > 1)
+    follow(0, 0, change_of(1, 0));
+  if (name == OpId::Col2Im && resized(0)) {
+    const Ints image = old_operand(1, "");
+    if (const auto plane = image.size() == 2 ? axes_.became(image[0], image[1]) : std::nullopt)
+      replace(1, "", Ints(plane->begin(), plane->end()));
   }
   if (name == OpId::Attention && op().has(3) && old(3).size() > 1 && old(0).size() == 4 && old(1).size() == 4) {
     for (const auto& [back, change] : {std::pair{1U, change_of(1, 2)}, {2U, change_of(0, 2)}, {4U, change_of(0, 0)}}) {

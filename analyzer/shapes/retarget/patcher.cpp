@@ -10,10 +10,16 @@
 namespace onnx_mem {
 namespace {
 
-// Constants are built in few steps. A longer trail is the model's own data.
+// Constants are built in few steps. A longer chain of nodes computes the model's own data.
 constexpr int kDeepestTrail = 200;
 
 }  // namespace
+
+bool is_outer_product_of_constants(const Graph& graph, const Node& node) {
+  if (node.op != OpId::MatMul || node.input(0) == TensorId::None || node.input(1) == TensorId::None) return false;
+  const Tensor& column = graph[node.inputs[0]];
+  return column.role == Role::Weight && column.rank() > 1 && column.shape.back() == 1 && graph[node.inputs[1]].stored();
+}
 
 void Patcher::touch(int step) { rewind_ = std::min(rewind_, step); }
 
@@ -255,8 +261,10 @@ bool Patcher::stretch_result(int step, TensorId result, std::size_t axis, std::i
   if (name == OpId::GatherND) return axis + 1 < op.shape(1).size() && stretch(step, 1, axis, size);
   if (name == OpId::GatherElements) return stretch(step, 1, axis, size);
   // The last axis of a product belongs to the second operand; where that is a weight, the size is the architecture's.
-  if (is_matrix_product(name) && axis + 1 == shape.size())
-    return name == OpId::MatMul && !op.in(1).stored() && stretch(step, 1, op.shape(1).size() - 1, size);
+  if (is_matrix_product(name) && axis + 1 == shape.size()) {
+    return name == OpId::MatMul && (!op.in(1).stored() || is_outer_product_of_constants(*graph_, op.node())) &&
+           stretch(step, 1, op.shape(1).size() - 1, size);
+  }
   if (name == OpId::MatMul && axis + 2 < shape.size()) return stretch_aligned(step, 2, shape, axis, size);
   if (is_convolution(name) && axis == 1) return false;
   return stretch_aligned(step, 1, shape, axis, size);

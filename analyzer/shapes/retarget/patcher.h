@@ -8,6 +8,9 @@
 
 namespace onnx_mem {
 
+// As frequencies times folded positions are, in a rotary embedding.
+bool is_outer_product_of_constants(const Graph& graph, const Node& node);
+
 // Rewrites the constants that nodes read. A constant is copied, never changed, as other nodes may share it.
 class Patcher {
  public:

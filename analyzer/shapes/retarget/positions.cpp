@@ -23,6 +23,8 @@ const Retargeter::Padding* Retargeter::padding_cut_at(std::int64_t position, std
 std::int64_t Retargeter::moved(std::int64_t position, std::size_t axis) const {
   const Change whole = change_of(0, axis);
   if (const Padding* pad = padding_cut_at(position, axis)) return pad->unpadded.to;
+  // x[:, -n:] took all of an axis of n.
+  if (whole.from > 1 && position == -whole.from) return -whole.to;
   if (!whole.varies() || position <= 0 || position > whole.from) return position;
   if (position == whole.from) return whole.to;
   if (const TrackedAxis* known = axes_.axis(node().inputs[0], axis)) {
@@ -96,7 +98,41 @@ bool Retargeter::adapt_index_grid(std::size_t first_axis, std::size_t axis_count
   return true;
 }
 
+// One value in the shape of an input, as zeros_like(input_ids) is after folding.
+bool Retargeter::is_filled_like_input(std::size_t slot) const {
+  const Tensor& constant = (*exported_)[exported_->nodes[step_].inputs[slot]];
+  if (!constant.stored() || !constant.values || constant.rank() < 2 || constant.count() < 2) return false;
+  return std::ranges::count(*constant.values, constant.values->front()) == constant.count() &&
+         std::ranges::any_of(exported_->inputs, [&](TensorId id) { return (*exported_)[id].shape == constant.shape; });
+}
+
+// Dynamo writes Tensor.unfold as a Gather of windows x offsets, and F.unfold as two Gathers of offsets x windows.
+bool Retargeter::adapt_gathered_windows(std::size_t axis) {
+  const Tensor& indices = (*exported_)[exported_->nodes[step_].inputs[1]];
+  if (indices.rank() != 2 || !indices.values || std::ranges::min(indices.shape) < 2) return false;
+  const Values& at = *indices.values;
+  const auto columns = static_cast<std::size_t>(indices.shape[1]);
+  const Ints steps{checked_integer(at[columns]), checked_integer(at[1])};
+  for (std::size_t i = 0; i < at.size(); ++i) {
+    const auto row = static_cast<std::int64_t>(i / columns);
+    const auto column = static_cast<std::int64_t>(i % columns);
+    if (checked_integer(at[i]) != checked_add(checked_mul(row, steps[0]), checked_mul(column, steps[1]))) return false;
+  }
+  const Wiring& wiring = patcher_.wiring();
+  const auto is_gather = [&](int step) { return step >= 0 && exported_->nodes[step].op == OpId::Gather; };
+  const std::size_t windows =
+      is_gather(wiring.sole_reader(node().outputs[0])) || is_gather(wiring.producer(node().inputs[0])) ? 1 : 0;
+  const Change whole = change_of(0, axis);
+  const std::int64_t span = checked_mul(indices.shape[1 - windows] - 1, steps[1 - windows]) + 1;
+  if (steps[windows] < 1 || span < 1 || whole.to < span) return false;
+  const auto count = [&](std::int64_t length) { return ((length - span) / steps[windows]) + 1; };
+  if (count(whole.from) != indices.shape[windows]) return false;
+  follow(1, windows, {count(whole.from), count(whole.to)});
+  return true;
+}
+
 void Retargeter::adapt_gather() {
+  if (is_filled_like_input(1)) follow(1, 0, batch_);
   const std::size_t axis = op().axis(node().attributes.integer("axis"), op().in(0).rank());
   const TrackedAxis* known = axes_.axis(node().inputs[0], axis);
   if (known == nullptr || (known->factors.front().batch && adapt_index_grid(axis, 1, 0)) ||
@@ -109,6 +145,7 @@ void Retargeter::adapt_gather() {
     return;
   }
   op().require(!known->is_batch(), "it takes one sample out of the batch");
+  if (adapt_gathered_windows(axis)) return;
   op().require(op().in(1).count() == 1 || resized(1),
                "its constant indices {} were made for an axis of {}, which is now {}", op().shape(1), whole.from,
                whole.to);

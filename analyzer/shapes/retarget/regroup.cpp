@@ -8,12 +8,12 @@
 namespace onnx_mem {
 namespace {
 
-// Factors and result axes are both laid out on one line of running products, taken at the exported size:
+// Each input factor and each result axis covers an interval of the running product of the exported sizes:
 //
 //   input    batch 1 | height 56    | width 56     | 96
 //   result   1       | 8    | 7     | 8    | 7     | 96
 //
-// A factor belongs to the axes that it overlaps. One of size 1 has no width, and is placed by other evidence.
+// A factor belongs to the axes whose intervals overlap its own. A factor of 1 has none, so other evidence places it.
 class Dealer {
  public:
   Dealer(const Shape& old, const ReshapeHints& hints) : old_(&old), hints_(&hints) {

@@ -16,6 +16,8 @@ struct ReshapeHints {
   std::optional<std::size_t> open;  // the axis that the target leaves to -1
   Ints next_order;                  // of a Transpose that reads the result
   std::function<AxisUse(std::size_t axis)> use_of = [](std::size_t) { return AxisUse(); };
+  // Which of several placements to take, where the first is only the most common.
+  std::function<std::size_t(std::size_t count)> choose = [](std::size_t) { return 0; };
   std::optional<std::size_t> sequence_axis;  // where heads are split off, or about to be merged
   bool reads_map = false;                    // its input has four axes
   bool reads_windows = false;                // its input has six
@@ -30,7 +32,7 @@ struct Regrouped {
   std::int64_t divisor = 1;                  // ...groups of this size
 };
 
-// Deals the factors of a Reshape's input to the axes of its exported result, and so finds the result's new shape.
+// Assigns each factor of a Reshape's input to an axis of its exported result, and so finds the result's new shape.
 // Nothing, where the reshape cuts across factors.
 std::optional<Regrouped> regroup(const std::vector<Change>& factors, const Shape& old_result,
                                  const ReshapeHints& hints);

@@ -70,9 +70,20 @@ void Retargeter::adapt_reshape() {
   for (std::size_t axis = 0; axis < old(0).size(); ++axis)
     std::ranges::copy(axes_.factors(step_, 0, axis), std::back_inserter(factors));
   if (std::ranges::none_of(factors, &Change::varies)) return;
-  // A batch that stays 1 is not tracked, but still claims its axis.
+  // A batch that stays 1 is not tracked, but no other factor may take its axis.
   if (!batch_.varies() && batch_.from == 1 && factors.front().sizes() == batch_.sizes()) factors.front().batch = true;
-  const auto regrouped = regroup(factors, old_result(), reshape_hints());
+  const auto is_grown_side = [](const Change& factor) {
+    return factor.from == 1 && factor.other_side > 0 && factor.varies();
+  };
+  const bool is_literal = node().op == OpId::Reshape && op().operand(1, "shape") == old_operand(1, "shape");
+  places_grown_side_ = places_grown_side_ || (is_literal && std::ranges::any_of(factors, is_grown_side));
+  ReshapeHints hints = reshape_hints();
+  if (places_grown_side_ && is_literal && !streams_) {
+    hints.choose = [this, ordinal = 0](std::size_t count) mutable {
+      return guesses_->choose({node().outputs[0], ordinal++}, count);
+    };
+  }
+  const auto regrouped = regroup(factors, old_result(), hints);
   if (node().op == OpId::Flatten) {
     const std::int64_t axis = node().attributes.integer("axis", 1);
     const auto rows =
@@ -102,15 +113,13 @@ void Retargeter::adapt_reshape() {
     }
     return;
   }
-  // What the model computes from shapes is its own statement of intent, and outranks the tracking.
+  // A size that the model computes from shapes is used in place of the tracked one.
   const Ints before = old_operand(1, "shape");
   const Ints now = op().operand(1, "shape");
   if (now.size() != before.size()) return;
   for (std::size_t axis = 0; natural && axis < now.size(); ++axis) {
     if (now[axis] != before[axis] && now[axis] != regrouped->shape[axis]) return;
   }
-  const auto is_grown_side = [](const Change& factor) { return factor.from == 1 && factor.other_side > 0; };
-  if (now == before && std::ranges::any_of(factors, is_grown_side)) places_grown_side_ = true;
   if (natural != regrouped->shape) replace(1, "shape", regrouped->shape);
   reshaped_ = regrouped->factors;
 }
@@ -153,12 +162,25 @@ bool Retargeter::fills_table() const {
   return false;
 }
 
+// A table is repeated for each row of the positions that it meets. Constant positions have one row for all samples.
+bool Retargeter::is_read_at_shared_positions() const {
+  const Wiring& wiring = patcher_.wiring();
+  int reader = wiring.sole_reader(exported_->nodes[step_].outputs[0]);
+  while (reader >= 0 && exported_->nodes[reader].op == OpId::Cast)
+    reader = wiring.sole_reader(exported_->nodes[reader].output(0));
+  if (reader < 0) return false;
+  const Node& next = exported_->nodes[reader];
+  return is_outer_product_of_constants(*exported_, next) ||
+         (next.op == OpId::GatherElements && next.input(1) != TensorId::None && (*exported_)[next.inputs[1]].stored());
+}
+
 // Finds the axes that a literal 1 was expanded along.
 void Retargeter::expand_units(const Ints& before, Ints& target) const {
   const Shape& result = old_result();
   const std::size_t extra = result.size() - old(0).size();
-  // Nobody expands a weight to its own size, unless that size is the batch: a class token, or learned queries.
+  // An Expand that leaves a weight unchanged broadcasts it over a batch of 1: a class token, or learned queries.
   const bool is_learned = op().in(0).role == Role::Weight && target.size() > 1 && !fills_table() &&
+                          !is_read_at_shared_positions() &&
                           element_count(result) == element_count(old(0)) * batch_.from;
   const bool states_whole_shape = node().op == OpId::Expand && before == result && op().in(1).stored();
   std::optional<std::size_t> batch_axis;

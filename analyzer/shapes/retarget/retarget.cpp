@@ -17,8 +17,12 @@ void Retargeter::run(const BoundInputs& inputs) {
   }
   for (const TensorId id : graph_->inputs) {
     const Shape& exported = (*exported_)[id].shape;
-    for (std::size_t axis = 1; axis < exported.size(); ++axis)
-      has_single_step_ = has_single_step_ || (exported[axis] == 1 && (*graph_)[id].shape[axis] > 1);
+    for (std::size_t axis = 1; axis < exported.size(); ++axis) {
+      if (exported[axis] != 1 || (*graph_)[id].shape[axis] == 1) continue;
+      has_single_step_ = true;
+      streams_ =
+          streams_ || exported.size() != 4 || std::min(exported[2], exported[3]) < std::max(exported[2], exported[3]);
+    }
   }
   if (has_single_step_) {
     graph_->facts.record(Basis::Guess,
@@ -62,10 +66,6 @@ void Retargeter::walk() {
   }
   patcher_.report();
   restack_windows();
-  if (places_grown_side_ && !has_single_step_)
-    graph_->facts.record(Basis::Guess,
-                         "a feature map had a side of 1 in the export; where a Reshape puts it is taken from its later "
-                         "use, or from custom. An export at a larger size would settle it");
   if (broadcasts_over_batch_)
     graph_->facts.record(
         Basis::Guess,
@@ -142,6 +142,7 @@ void Retargeter::adapt() {
     note_leading_one();
   }
   if (name == OpId::MatMul) adapt_matmul();
+  if (name == OpId::Einsum) adapt_einsum();
   if (name == OpId::Concat)
     adapt_operands(
         0, static_cast<std::int64_t>(op().axis(node().attributes.integer("axis", 1), std::ssize(old_result()))), true);
@@ -163,8 +164,69 @@ void Retargeter::adapt() {
   adapt_companions();
 }
 
-void retarget(const Graph& exported, Graph& graph, const BoundInputs& inputs, const SizeRequest& request) {
-  Retargeter(exported, graph, request).run(inputs);
+namespace {
+
+// Nodes that may be sized in all, to try the other readings of a file.
+constexpr std::size_t kWorkForReadings = 200'000;
+
+[[noreturn]] void refuse_readings() {
+  throw SizeError(
+      "a feature map had a side of 1 in the export, and the file does not show which axis of a Reshape it grows");
+}
+
+// Every reading that runs at the new size, the most usual first.
+std::vector<Graph> readings_of(const Graph& exported, const Graph& unsized, std::vector<Guesses> pending,
+                               const BoundInputs& inputs, const SizeRequest& request) {
+  std::vector<Graph> readings;
+  for (std::size_t next = 0; next < pending.size(); ++next) {
+    if (pending.size() * (exported.nodes.size() + 1) > kWorkForReadings) refuse_readings();
+    Graph graph = unsized;
+    Guesses guesses = pending[next];
+    try {
+      Retargeter(exported, graph, request, guesses).run(inputs);
+      readings.push_back(std::move(graph));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the file cannot be read this way
+    }
+    std::ranges::move(guesses.variants(), std::back_inserter(pending));
+  }
+  return readings;
+}
+
+// The reading in which no tensor is smaller than in any other. Where they differ, it is only a bound.
+Graph cover(std::vector<Graph> readings, std::size_t tensor_count) {
+  const auto covers = [&](const Graph& one, const Graph& other) {
+    return std::ranges::equal(std::span(one.tensors).first(tensor_count), std::span(other.tensors).first(tensor_count),
+                              std::greater_equal(), &Tensor::bytes, &Tensor::bytes);
+  };
+  const auto largest = std::ranges::find_if(readings, [&](const Graph& one) {
+    return std::ranges::all_of(readings, [&](const Graph& other) { return covers(one, other); });
+  });
+  if (largest == readings.end()) refuse_readings();
+  for (std::size_t index = 0; index < tensor_count; ++index) {
+    Tensor& tensor = largest->tensors[index];
+    if (std::ranges::all_of(readings, [&](const Graph& other) { return other.tensors[index].shape == tensor.shape; }))
+      continue;
+    tensor.exact = false;
+    largest->facts.record(
+        Basis::Guess,
+        "a feature map had a side of 1 in the export, and a Reshape could put it on several axes. The "
+        "largest reading is counted; an export at a larger size would settle it");
+  }
+  return std::move(*largest);
+}
+
+}  // namespace
+
+Graph retarget(const Graph& exported, const std::function<Graph()>& unsized, const BoundInputs& inputs,
+               const SizeRequest& request) {
+  Graph graph = unsized();
+  Guesses guesses;
+  Retargeter(exported, graph, request, guesses).run(inputs);
+  if (guesses.variants().empty()) return graph;
+  const Graph start = unsized();
+  std::vector<Graph> readings = readings_of(exported, start, guesses.variants(), inputs, request);
+  readings.insert(readings.begin(), std::move(graph));
+  return cover(std::move(readings), start.tensors.size());
 }
 
 bool batch_reaches_outputs(const Graph& single, const Graph& batched) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "analyzer/shapes/inputs.h"
+#include "analyzer/shapes/retarget/guesses.h"
 #include "analyzer/shapes/retarget/patcher.h"
 #include "analyzer/shapes/retarget/regroup.h"
 
@@ -12,10 +13,11 @@ constexpr std::string_view kUnrolledLoop =
 // Walks the graph beside its export. Before each node is sized, the rule for its operator patches its constants.
 class Retargeter {
  public:
-  Retargeter(const Graph& exported, Graph& graph, const SizeRequest& request)
+  Retargeter(const Graph& exported, Graph& graph, const SizeRequest& request, Guesses& guesses)
       : exported_(&exported),
         graph_(&graph),
         request_(&request),
+        guesses_(&guesses),
         evaluator_(graph, request),
         axes_(exported, graph),
         patcher_(exported, graph, evaluator_, axes_) {}
@@ -53,6 +55,7 @@ class Retargeter {
   void reshape_by_sizes();
   void adapt_expand();
   [[nodiscard]] bool fills_table() const;
+  [[nodiscard]] bool is_read_at_shared_positions() const;
   void expand_units(const Ints& before, Ints& target) const;
 
   // windows.cpp
@@ -71,6 +74,7 @@ class Retargeter {
   void note_leading_one();
   void require_units_agree() const;
   void adapt_matmul();
+  void adapt_einsum();
   void adapt_companions();
 
   // positions.cpp
@@ -80,6 +84,8 @@ class Retargeter {
   void adapt_slice();
   void adapt_split();
   bool adapt_index_grid(std::size_t first_axis, std::size_t axis_count, std::size_t trailing);
+  [[nodiscard]] bool is_filled_like_input(std::size_t slot) const;
+  bool adapt_gathered_windows(std::size_t axis);
   void adapt_gather();
 
   // unrolled.cpp
@@ -107,6 +113,7 @@ class Retargeter {
   const Graph* exported_;
   Graph* graph_;
   const SizeRequest* request_;
+  Guesses* guesses_;
   std::shared_ptr<Graph> exported_copy_;  // made for the first subgraph
   Evaluator evaluator_;
   AxisTracker axes_;
@@ -114,6 +121,7 @@ class Retargeter {
   int step_ = 0;
   Change batch_;
   bool has_single_step_ = false;
+  bool streams_ = false;                 // that axis is time, and not the side of an image of one pixel
   std::map<int, Unfolding> unfoldings_;  // by the Concat's step
   bool broadcasts_over_batch_ = false;
   bool places_grown_side_ = false;

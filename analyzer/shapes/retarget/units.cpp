@@ -1,11 +1,12 @@
 #include "analyzer/shapes/retarget/units.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace onnx_mem {
 namespace {
 
-// Judged. Only their order matters: what later nodes need outweighs custom.
+// Judged. Only their order matters: what later nodes need counts for more than the usual order of axes.
 constexpr int kImpossible = 200;
 constexpr int kEvidence = 40;
 constexpr int kOpenAxis = 10;
@@ -13,6 +14,8 @@ constexpr int kUnusual = 8;
 constexpr int kSharing = 6;
 constexpr int kLessUsual = 4;
 constexpr int kSlight = 1;
+// More than a reshape of any usual rank has.
+constexpr std::size_t kMostWays = 256;
 
 bool is_side(const Change& unit) { return unit.varies() && !unit.batch && !unit.counts_windows; }
 
@@ -27,25 +30,35 @@ class Placer {
     }
   }
 
-  // The cheapest way to each home is kept for each unit in turn.
-  std::vector<std::size_t> place() {
+  // The placements that no evidence rules out, the most usual first.
+  std::vector<std::vector<std::size_t>> place() {
     if (homes_.size() > 1) {
       for (Home& home : homes_) home.use = hints_->use_of(home.axis);
     }
-    std::vector<Way> ways(homes_.size());
+    std::vector<Way> ways(1);
     for (std::size_t index = 0; index < run_->units.size(); ++index) {
-      std::vector<Way> next(homes_.size(), {INT32_MAX});
-      for (std::size_t home = 0; home < homes_.size(); ++home) {
-        for (std::size_t last = 0; last <= home; ++last) {
-          const int cost =
-              ways[last].cost + cost_of(index, homes_[home]) + (index > 0 ? cost_of_pair(index, last, home) : 0);
-          if (cost < next[home].cost) next[home] = {cost, ways[last].axes};
+      for (const Way& way : std::exchange(ways, {})) {
+        for (std::size_t home = way.homes.empty() ? 0 : way.homes.back(); home < homes_.size(); ++home) {
+          Way& next = ways.emplace_back(way);
+          next.cost += cost_of(index, homes_[home]) + (index > 0 ? cost_of_pair(index, way.homes.back(), home) : 0);
+          next.homes.push_back(home);
         }
-        next[home].axes.push_back(homes_[home].axis);
       }
-      ways = std::move(next);
+      std::ranges::sort(ways, [](const Way& one, const Way& other) {
+        if (one.cost != other.cost) return one.cost < other.cost;
+        return std::ranges::lexicographical_compare(one.homes | std::views::reverse, other.homes | std::views::reverse);
+      });
+      ways.resize(std::min(ways.size(), kMostWays));
     }
-    return std::ranges::min_element(ways, {}, &Way::cost)->axes;
+    std::vector<std::vector<std::size_t>> placements;
+    for (const Way& way : ways) {
+      if (way.cost >= ways.front().cost + kEvidence) break;
+      std::vector<std::size_t> axes(way.homes.size());
+      std::ranges::transform(way.homes, axes.begin(), [&](std::size_t home) { return homes_[home].axis; });
+      const auto is_alike = [&](const std::vector<std::size_t>& other) { return grows_alike(axes, other); };
+      if (std::ranges::none_of(placements, is_alike)) placements.push_back(std::move(axes));
+    }
+    return placements;
   }
 
  private:
@@ -57,12 +70,20 @@ class Placer {
   };
   struct Way {
     int cost = 0;
-    std::vector<std::size_t> axes;
+    std::vector<std::size_t> homes;
   };
+
+  [[nodiscard]] bool grows_alike(const std::vector<std::size_t>& one, const std::vector<std::size_t>& other) const {
+    for (std::size_t index = 0; index < one.size(); ++index) {
+      const Change& unit = run_->units[index];
+      if (unit.varies() && !unit.batch && one[index] != other[index]) return false;
+    }
+    return true;
+  }
 
   [[nodiscard]] int cost_of(std::size_t index, const Home& home) const {
     const Change& unit = run_->units[index];
-    // An unchanged 1 moves nothing. It only keeps the others from its axis.
+    // An unchanged 1 changes no size. It only makes its axis less likely for the others.
     if (!unit.varies()) return unit.batch && home.axis > 0 ? kLessUsual : (home.is_unit ? 0 : kSharing);
     const int by_target = cost_by_target(home);
     if (unit.batch) return by_use(unit, home) + by_target + batch_by_custom(home);
@@ -168,7 +189,8 @@ class Placer {
 }  // namespace
 
 std::vector<std::size_t> place_units(const UnitRun& run, const Shape& result, const ReshapeHints& hints) {
-  return Placer(run, result, hints).place();
+  const std::vector<std::vector<std::size_t>> placements = Placer(run, result, hints).place();
+  return placements[placements.size() > 1 ? hints.choose(placements.size()) : 0];
 }
 
 }  // namespace onnx_mem

@@ -4,7 +4,7 @@
 
 namespace onnx_mem {
 
-// Factors of 1 that lie side by side. They have no width, so their sizes cannot say which result axis takes each.
+// Neighbouring factors of 1. Their sizes cannot show which result axis takes each.
 struct UnitRun {
   std::span<const Change> units;
   std::int64_t position = 1;  // the product of all that comes before

@@ -10,7 +10,7 @@
 namespace onnx_mem {
 namespace {
 
-// Two slices are as likely to be two halves.
+// Two slices may be a split into halves, so they are not taken for windows.
 constexpr std::size_t kFewestWindows = 3;
 
 std::optional<std::int64_t> literal(const Graph& graph, const Node& node, std::size_t slot,

@@ -69,7 +69,7 @@ function drawSummary() {
   byId("summary-table").replaceChildren(element("thead", "", head), element("tbody", "", ...rows));
 }
 
-const resolutionOf = (result) => (result.resolution ? spell(result.resolution) : "required");
+const resolutionOf = (result) => (result.resolution ? spell(result.resolution) : "needs");
 const severalModels = varies(modelOf);
 const seriesName = ({ result, device }) =>
   `${severalModels ? `${modelOf(result)}, ` : ""}${labelOf(result)} on ${nameOf(device)}`;
@@ -97,6 +97,18 @@ function drawSweep() {
   );
   const head = row(element("th"), ...resolutions.map((text) => element("th", "", text)));
   byId("sweep-map").replaceChildren(element("thead", "", head), element("tbody", "", ...rows));
+}
+
+/** The results of the selected mode, on the selected result's first device. */
+function drawSpeed() {
+  const { scenario, devices: [chosen] } = view.result;
+  const nameParts = [severalModels && modelOf, varies(inputsOf) && inputsOf, varies(labelOf) && labelOf].filter(Boolean);
+  const points = timed(placements(results))
+    .filter(({ result, device }) => result.scenario.mode === scenario.mode && device.id === chosen?.id)
+    .map((point) => ({ ...point, label: nameParts.map((part) => part(point.result)).join(", ") }));
+  if (!reveal("speed", points.length > 1)) return;
+  byId("speed-device").textContent = `on ${nameOf(chosen)}`;
+  plotSpeed(byId("speed-canvas"), points);
 }
 
 // ---- The timeline
@@ -239,7 +251,7 @@ function drawHost() {
   const { host } = view.result;
   if (!reveal("host", host)) return;
   const draw = (name, bytes, verdict) =>
-    row(cell("", name), sizeCell(bytes), cell(verdict ?? "", verdict ? `${MARKS[verdict]} ${verdict}` : ""));
+    row(cell("", name), sizeCell(bytes), cell(verdict ?? "", verdict ? verdictOf(verdict) : ""));
   byId("host-note").textContent = host.ram_bytes == null ? "An estimate" : `An estimate, of ${size(host.ram_bytes)}`;
   byId("host-table").replaceChildren(
     ...host.parts.map(({ name, bytes }) => draw(name, bytes)),
@@ -324,13 +336,14 @@ function select(result) {
   byId("title").textContent = modelOf(result);
   byId("subtitle").textContent = modelFacts(result);
   for (const draw of [drawSweep, drawSummary, drawTimeline, drawBreakdown, drawDevices, drawHost, drawRemat]) draw();
+  drawSpeed();
   loadTensors();
   drawAssumptions();
 }
 
 function start() {
   followTheme(() => {
-    if (!byId("timeline").hidden) for (const draw of [drawTimelineChart, drawRemat]) draw();
+    if (!byId("timeline").hidden) for (const draw of [drawTimelineChart, drawRemat, drawSpeed]) draw();
   });
   drawErrors();
   if (!view.result) return;

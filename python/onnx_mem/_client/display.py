@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # Middle tones, which can be read on light and dark themes.
 _KIND_COLORS = {"weights": "#8492a6", "optimizer": "#9b7ad6", "gradients": "#e8973a", "activations": "#3584dd"}
 _VERDICT_STYLES = {"fits": ("✓", "#2a9d5c"), "tight": ("~", "#b98511"), "no": ("✗", "#dc4c48")}
+_VERDICT_WORDS = {"fits": "Fits", "tight": "Tight", "no": "Does not fit"}
 _BAR_PIXELS = 160
 _SHOWN_LINES = 5
 
@@ -35,6 +36,18 @@ def _peak(result: Result) -> str:
 
 def headline(result: Result) -> str:
     return f"{result.model!r} at {_inputs(result)}, {result.label} ({result.runtime}): peak {_peak(result)}"
+
+
+def answer(result: Result) -> str:
+    """The sentence that the terminal's report opens with, for the first device."""
+    device = next(iter(result.devices.values()))
+    text = (
+        f"{_VERDICT_WORDS[device.verdict]} on {device.id}: it needs about {size(device.required_bytes)}"
+        f" of {size(device.capacity_bytes)}."
+    )
+    if device.safe_batch is not None:
+        text += f" The safe batch is {device.safe_batch}." if device.safe_batch else " No batch is safe."
+    return text if device.supported else f"{text} But the device lacks this precision."
 
 
 def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -62,7 +75,7 @@ def _swatch(kind: str) -> str:
     return f'<span style="color:{_KIND_COLORS[kind]}">■</span> {kind}'
 
 
-def _largest_batch(device: Device | None) -> str:
+def _safe_batch(device: Device | None) -> str:
     if device is None:
         return ""
     if not device.supported:
@@ -74,7 +87,7 @@ def _device_row(device: Device) -> list[str]:
     if not device.supported:
         return [escape(device.name), "lacks this precision", size(device.capacity_bytes), ""]
     required = _marked(device.verdict, size(device.required_bytes))
-    return [escape(device.name), required, size(device.capacity_bytes), _largest_batch(device)]
+    return [escape(device.name), required, size(device.capacity_bytes), _safe_batch(device)]
 
 
 def _assumed(results: Iterable[Result]) -> str:
@@ -106,9 +119,9 @@ def _script_html(script: Script | None) -> str:
 
 def result_html(result: Result) -> str:
     kinds = " &nbsp; ".join(f"{_swatch(kind)} {size(result.at_peak[kind])}" for kind in _KIND_COLORS)
-    devices = _table(("device", "required", "usable", "largest batch"), map(_device_row, result.devices.values()))
+    devices = _table(("device", "needs", "usable", "safe batch"), map(_device_row, result.devices.values()))
     return (
-        f"<div><p><b>{escape(result.model)}</b> at {_inputs(result)}, {escape(result.label)}: "
+        f"<div><p><b>{escape(answer(result))}</b></p><p>{escape(result.model)} at {_inputs(result)}, {escape(result.label)}: "
         f"peak <b>{_peak(result)}</b> at <code>{escape(result.peak_node)}</code></p>"
         f"{_bar(result, result.peak_bytes)}<p>{kinds}</p>{devices}"
         f"{_script_html(result.script)}{_assumed([result])}</div>"
@@ -125,14 +138,14 @@ def report_html(report: Report) -> str:
         [
             *map(escape, (result.model, _inputs(result), result.label, result.runtime, _peak(result))),
             _bar(result, full),
-            *(_largest_batch(result.devices.get(device)) for device in devices),
+            *(_safe_batch(result.devices.get(device)) for device in devices),
         ]
         for result in report
     )
     table = _table(("model", "input", "scenario", "runtime", "peak", "", *devices.values()), rows)
     legend = " &nbsp; ".join(map(_swatch, _KIND_COLORS))
     return (
-        f"<div>{table}<p>{legend}. Under each device: the largest batch that fits, and the verdict at this size.</p>"
+        f"<div>{table}<p>{legend}. Under each device: the safe batch, and the verdict at this size.</p>"
         f"{errors}<details><summary>Assumed</summary>{_assumed(report)}</details></div>"
     )
 
@@ -143,12 +156,14 @@ def advice_html(advice: Advice) -> str:
             escape(change.description),
             f"<code>{escape(' '.join(change.flags))}</code>",
             escape(str(change.cost)),
+            "" if change.time_ratio is None else f"about {change.time_ratio:.2f}x",
+            change.effect,
             _marked(change.verdict, size(change.required_bytes)),
         ]
         for change in advice.changes
     )
     return result_html(advice.result) + (
-        _table(("change", "flags", "cost", "required"), rows) if advice.changes else ""
+        _table(("change", "flags", "cost", "time", "gives", "needs"), rows) if advice.changes else ""
     )
 
 

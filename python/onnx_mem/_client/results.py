@@ -108,6 +108,11 @@ class Result:
             values[key] = {part["name"]: part["bytes"] for part in json[key]}
         return cls(**values)
 
+    @property
+    def answer(self) -> str:
+        """Whether it fits the first device, what it needs, and the safe batch, in a sentence."""
+        return display.answer(self)
+
     def __repr__(self) -> str:
         return f"<Result {display.headline(self)}>"
 

@@ -71,7 +71,9 @@ class _Maker:
         small = max(example.least_tokens - 1 + _TOKENS, window + 1)
         small = min(small, self.loaded.positions.get("input_ids", small))
         rows = (_CHOICES,) if self.head == "MultipleChoice" else ()
-        ids = example.inputs["input_ids"] = self.ids("input_ids", max(lengths.typical, 2 * example.least_tokens), small, rows)
+        ids = example.inputs["input_ids"] = self.ids(
+            "input_ids", max(lengths.typical, 2 * example.least_tokens), small, rows
+        )
         if window:
             example.notes.append(f"the mask of the {window}-token attention window is counted")
         if self.config.is_encoder_decoder and self.head in _PER_SAMPLE:
@@ -80,7 +82,9 @@ class _Maker:
             ids[:, : images.tokens] = self.config.image_token_id
             example.inputs |= images.inputs
             example.resolution = self.request.resolution
-            example.notes.append(f"each sequence holds one image {images.note}, which takes {images.tokens} of its tokens")
+            example.notes.append(
+                f"each sequence holds one image {images.note}, which takes {images.tokens} of its tokens"
+            )
         elif has_images:
             example.notes.append(
                 "the sequences hold text only, since the config does not tell how many tokens an image takes. For a"
@@ -103,7 +107,9 @@ class _Maker:
         bins = getattr(config, "num_mel_bins", None)
         if bins and hasattr(config, "max_source_positions"):
             self.values(name, bins, _FRAMES_PER_POSITION * config.max_source_positions)
-            self.example.notes.append("each sample is one clip of audio at its full length; the tokens are its transcript")
+            self.example.notes.append(
+                "each sample is one clip of audio at its full length; the tokens are its transcript"
+            )
             return
         if bins and hasattr(config, "max_length"):
             self.values(name, config.max_length, bins)
@@ -114,7 +120,9 @@ class _Maker:
             self.values(name, _CLIP_FRAMES, width)
         else:
             self.values(name, _CLIP_SAMPLES)
-        self.example.notes.append(f"each clip is ten seconds of audio, unless --input {name}:SHAPE gives another length")
+        self.example.notes.append(
+            f"each clip is ten seconds of audio, unless --input {name}:SHAPE gives another length"
+        )
 
     def per_sample(self) -> torch.Tensor:
         count = self.config.num_labels
@@ -142,7 +150,9 @@ class _Maker:
             return {"labels": self.ids("labels", typical, _LABELS)}
         if not self.config.is_encoder_decoder:
             return {"labels": torch.ones_like(inputs["input_ids"])}
-        self.example.notes.append("the labels are as long as the input, unless --input labels:SHAPE gives their own length")
+        self.example.notes.append(
+            "the labels are as long as the input, unless --input labels:SHAPE gives their own length"
+        )
         length = inputs["input_ids"].shape[-1]
         return {"labels": self.ids("labels", min(length, self.loaded.positions.get("labels", length)), _LABELS)}
 
@@ -163,7 +173,9 @@ class _Maker:
             )
         labels = self.labels()
         if self.config.is_encoder_decoder and "decoder_input_ids" in self.takes and not labels:
-            self.example.inputs["decoder_input_ids"] = self.ids("decoder_input_ids", self.loaded.lengths.typical, _LABELS)
+            self.example.inputs["decoder_input_ids"] = self.ids(
+                "decoder_input_ids", self.loaded.lengths.typical, _LABELS
+            )
         # Labels come first where they are the only tokens, so that their length is the model's.
         is_led_by_labels = "labels" in self.example.typical and "input_ids" not in self.example.inputs
         self.example.inputs = labels | self.example.inputs if is_led_by_labels else self.example.inputs | labels
@@ -177,4 +189,6 @@ def example_for(loaded: Loaded, request: Request) -> Example:
     if not loaded.source.is_timm:
         return _Maker(loaded, request).make()
     channels, *sides = loaded.core.pretrained_cfg["input_size"]
-    return Example({"x": torch.ones(request.batch or _BATCH, channels, *((request.is_exact and request.resolution) or sides))})
+    return Example(
+        {"x": torch.ones(request.batch or _BATCH, channels, *((request.is_exact and request.resolution) or sides))}
+    )

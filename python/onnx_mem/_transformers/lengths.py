@@ -22,7 +22,9 @@ def counts(owner: Any, keys: Iterable[str]) -> list[int]:
 
 def most_positions(part: Any, config: Any) -> int | None:
     """The limit of a table that has a row for each position. Rotary and relative positions have none."""
-    stated = counts(config, [key for key in (*config.to_dict(), *_LENGTH_KEYS) if "position" in key or key in _LENGTH_KEYS])
+    stated = counts(
+        config, [key for key in (*config.to_dict(), *_LENGTH_KEYS) if "position" in key or key in _LENGTH_KEYS]
+    )
     for name, table in (*part.named_parameters(), *part.named_buffers()):
         if table.dim() != 2 or not _TABLE_NAMES.search(name) or "vis" in name:
             continue

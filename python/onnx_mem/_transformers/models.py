@@ -41,7 +41,9 @@ def _build_timm(source: Source, request: Request) -> Loaded:
 
     name, settings = source.settings["architecture"], source.settings
     if not timm.is_model(name):
-        near = "".join(f"did you mean `{each}`? " for each in difflib.get_close_matches(name, timm.list_models(), 1, 0.8))
+        near = "".join(
+            f"did you mean `{each}`? " for each in difflib.get_close_matches(name, timm.list_models(), 1, 0.8)
+        )
         raise ExportError(
             f"there is no such file or folder, and timm has no model {name!r}\n"
             f"  help: {near}give the path of an .onnx file, or a model on the hub as OWNER/NAME"
@@ -66,7 +68,9 @@ def _load_config(source: Source, request: Request) -> Any:
     settings.pop("quantization_config", None)
     if "auto_map" in settings and request.trust_remote_code:
         folder = source.location.removesuffix("config.json")
-        config = transformers.AutoConfig.from_pretrained(folder or ".", revision=source.revision, trust_remote_code=True)
+        config = transformers.AutoConfig.from_pretrained(
+            folder or ".", revision=source.revision, trust_remote_code=True
+        )
     elif family in transformers.CONFIG_MAPPING:
         config = transformers.CONFIG_MAPPING[family].from_dict(settings)
     elif "auto_map" in settings:
@@ -137,7 +141,9 @@ def _build_transformer(source: Source, request: Request) -> Loaded:
     dtype = next(filter(None, (getattr(each, "dtype", None) for each in (config, config.get_text_config()))), None)
     with torch.device("meta"):
         if hasattr(chosen, "from_config"):
-            model = chosen.from_config(config, dtype=dtype or torch.float32, trust_remote_code=request.trust_remote_code)
+            model = chosen.from_config(
+                config, dtype=dtype or torch.float32, trust_remote_code=request.trust_remote_code
+            )
         else:
             model = chosen._from_config(config, dtype=dtype or torch.float32)
     positions = _positions(model.train())

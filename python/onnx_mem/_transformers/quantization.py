@@ -56,7 +56,12 @@ def _format_of(stated: dict[str, Any]) -> _Format | None:
         return _Format(method, 8, scales, trains=False, least_capability=8.9)
     if method == "mxfp4" and not stated.get("dequantize"):
         return _Format(
-            method, 4, lambda outputs, inputs: outputs * inputs / _MXFP4_BLOCK, False, trains=False, least_capability=7.5
+            method,
+            4,
+            lambda outputs, inputs: outputs * inputs / _MXFP4_BLOCK,
+            False,
+            trains=False,
+            least_capability=7.5,
         )
     return None
 
@@ -84,7 +89,9 @@ def quantization_of(model: Any, settings: dict[str, Any], notes: list[str]) -> d
     if not stated:
         return None
     if not (packed := _format_of(stated)):
-        notes.append(f"weights are counted unpacked: the config's quantization ({stated.get('quant_method')}) is unknown")
+        notes.append(
+            f"weights are counted unpacked: the config's quantization ({stated.get('quant_method')}) is unknown"
+        )
         return None
     if packed.method == "mxfp4":
         notes.append("MXFP4 needs the packages triton and kernels; without them the weights are unpacked (--base bf16)")

@@ -2,6 +2,7 @@
 "use strict";
 
 const TIMELINE_POINTS = 1200;
+const NAMED_POINTS = 12;
 
 function drawChart(canvas, config) {
   Chart.getChart(canvas)?.destroy();
@@ -21,6 +22,39 @@ function byteAxis(lowest, max, text) {
   };
   const ticks = { callback: (bytes) => size(bytes).replace(/\.0+ /, " ") };
   return { type: "linear", min, max, afterBuildTicks, ticks, title: { display: Boolean(text), text } };
+}
+
+/** Those with a known speed, out of `points`, which are each a `label`, a `result` and one of its `device`s. */
+const timed = (points) => points.filter(({ device }) => device.samples_per_second != null);
+
+function plotSpeed(canvas, points) {
+  const data = points.map(({ label, device }) => ({ x: device.required_bytes, y: device.samples_per_second, label, device }));
+  const afterDatasetsDraw = ({ ctx, chartArea: area, scales }) => {
+    ctx.save();
+    Object.assign(ctx, { font: "12px system-ui, sans-serif", fillStyle: color("text"), textBaseline: "middle" });
+    // More names than this would cover each other; the tooltip has them all.
+    for (const { x, y, label } of data.slice(0, NAMED_POINTS)) {
+      const left = scales.x.getPixelForValue(x);
+      const isLeft = left < (area.left + area.right) / 2;
+      ctx.textAlign = isLeft ? "left" : "right";
+      ctx.fillText(label, left + (isLeft ? 9 : -9), scales.y.getPixelForValue(y));
+    }
+    ctx.restore();
+  };
+  const label = ({ raw }) => ` ${raw.label}: needs ${size(raw.x)}; ${speedOf(raw.device)}`;
+  drawChart(canvas, {
+    type: "scatter",
+    data: { datasets: [{ data, backgroundColor: data.map(({ device }) => color(device.verdict)), pointRadius: 5 }] },
+    plugins: [{ id: "names", afterDatasetsDraw }],
+    options: {
+      clip: false,
+      scales: {
+        x: byteAxis(0, 1.1 * Math.max(...data.map(({ x }) => x)), "needs, at the size analyzed"),
+        y: { min: 0, grace: "10%", title: { display: true, text: "samples/s at the safe batch" } },
+      },
+      plugins: { legend: { display: false }, tooltip: { callbacks: { label } } },
+    },
+  });
 }
 
 function stroke(context, style, dash, from, to) {

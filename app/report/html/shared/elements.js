@@ -5,6 +5,7 @@
 // Bottom to top in the stack: what changes least lies lowest.
 const KINDS = ["weights", "optimizer", "gradients", "activations"];
 const MARKS = { fits: "✓", tight: "~", no: "✗" };
+const VERDICTS = { fits: "Fits", tight: "Tight", no: "Does not fit" };
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
 const byId = (id) => document.getElementById(id);
@@ -15,6 +16,7 @@ const spell = (shape) => (shape?.length ? shape.join("×") : "scalar");
 const totalBytes = (parts) => parts.reduce((sum, { bytes }) => sum + bytes, 0);
 const distinct = (values) => [...new Set(values)];
 const labelOf = ({ scenario }) => scenario.label ?? `${scenario.mode} ${scenario.precision}`;
+const verdictOf = (verdict) => `${MARKS[verdict]} ${VERDICTS[verdict].toLowerCase()}`;
 const inputsOf = (result) => Object.values(result.inputs).map(spell).join(", ");
 const nameOf = (device) => (device.name ?? device.id) + (device.replicas > 1 ? ` ×${device.replicas}` : "");
 
@@ -22,6 +24,10 @@ function size(bytes) {
   const power = bytes < 1 ? 0 : Math.floor(Math.log2(bytes) / 10);
   const value = bytes / 1024 ** power;
   return `${value.toFixed(power === 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2)} ${UNITS[power]}`;
+}
+
+function speedOf({ samples_per_second: speed, safe_batch: batch }) {
+  return `about ${count(Number(speed.toPrecision(2)))} samples/s at batch ${count(batch)}`;
 }
 
 function quantity(number) {

@@ -58,7 +58,7 @@ function deviceRow(device) {
     clipped(nameOf(device)),
     cell(`wide ${device.verdict}`, needBar(device)),
     cell("number", `${size(device.required_bytes)} of ${size(device.capacity_bytes)}`),
-    cell(device.verdict, `${MARKS[device.verdict]} ${device.verdict}`),
+    cell(device.verdict, verdictOf(device.verdict)),
   );
 }
 

@@ -1,4 +1,4 @@
-"""The hints of a file, as docs/hints.md defines them."""
+"""The hints of a file, as docs/reference/hints.md defines them."""
 
 from __future__ import annotations
 

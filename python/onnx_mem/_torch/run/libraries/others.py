@@ -18,7 +18,7 @@ from ..request import Refusal
 
 KERAS = (
     "this is a Keras or TensorFlow program, and run follows only PyTorch: "
-    "build the model and call onnx_mem.from_keras(model), as docs/keras.md shows"
+    "build the model and call onnx_mem.from_keras(model), as docs/guides/keras.md shows"
 )
 _FUSED_ROWS = 4  # up to these, bitsandbytes multiplies without restoring the weight
 

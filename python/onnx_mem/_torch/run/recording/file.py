@@ -1,4 +1,4 @@
-"""Writes a recording, version 1. See docs/recordings.md."""
+"""Writes a recording, version 1. See docs/reference/recordings.md."""
 
 from __future__ import annotations
 
