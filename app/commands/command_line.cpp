@@ -126,7 +126,8 @@ std::string help_of(const Subcommand& subcommand, bool all) {
              : text;
 }
 
-void reject_unknown(const Strings& extras, const Subcommand& subcommand) {
+void reject_unknown(Strings extras, const Subcommand& subcommand) {
+  std::erase(extras, "--");  // it only ends the options
   if (extras.empty()) return;
   Strings names;
   for (const Option& option : all_options()) {

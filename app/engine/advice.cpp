@@ -210,8 +210,11 @@ class Adviser {
     const std::int64_t most = safe_batch(adjustments);
     if (most <= 0) return false;
     const std::int64_t steps = ceil_div(batch_, most);
-    // Gradients that outlive a step take room too, so the next smaller batch may be needed.
-    for (const std::int64_t count : {steps, steps + 1}) {
+    // Equal parts keep the effective batch, so they come first. Gradients that outlive a step take room too, so the
+    // next smaller batch may be needed.
+    std::int64_t equal_parts = steps;
+    while (equal_parts < 2 * steps && batch_ % equal_parts != 0) ++equal_parts;
+    for (const std::int64_t count : {batch_ % equal_parts == 0 ? equal_parts : steps, steps, steps + 1}) {
       Adjustments tried = adjustments;
       tried.insert(tried.end(), {to_batch(ceil_div(batch_, count)), to_accumulate(count * request().accumulate)});
       const std::optional<Result> result = with(tried);

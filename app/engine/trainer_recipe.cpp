@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "analyzer/ir/text.h"
 #include "passes/base.h"
 
 namespace onnx_mem {
@@ -87,6 +88,23 @@ void choose_trained(const Training& training, Strings& lines) {
   if (!training.groups.empty()) lines.emplace_back("# Freeze the same parameters as before.");
 }
 
+// For the names that `code` calls.
+Strings imports_of(const Strings& code) {
+  const std::string text = fmt::format("{}", fmt::join(code, "\n"));
+  const std::size_t loader_end = text.find(".from_pretrained(");
+  const std::size_t loader_start = text.rfind(' ', loader_end) + 1;
+  const std::string loader = text.substr(loader_start, loader_end - loader_start);
+  Strings of_peft{"LoraConfig", "get_peft_model", "prepare_model_for_kbit_training"};
+  Strings of_transformers{"BitsAndBytesConfig", "TrainingArguments"};
+  Strings lines;
+  for (const auto& [library, names] : {std::pair{"peft", &of_peft}, {"transformers", &of_transformers}}) {
+    std::erase_if(*names, [&](const std::string& name) { return !contains(text, name + "("); });
+    if (loader.starts_with("AutoPeft") == (names == &of_peft)) names->insert(names->begin(), loader);
+    if (!names->empty()) lines.push_back(fmt::format("from {} import {}", library, fmt::join(*names, ", ")));
+  }
+  return lines;
+}
+
 std::string_view optimizer_name(Optimizer optimizer) {
   if (optimizer == Optimizer::Adam8Bit || optimizer == Optimizer::Adam8BitAll) return "adamw_bnb_8bit";
   if (optimizer == Optimizer::Sgd || optimizer == Optimizer::Momentum) return "sgd";
@@ -133,16 +151,19 @@ Adjustments settled_by_recipe(const Scenario& scenario) {
 Strings trainer_recipe(const Scenario& scenario, std::int64_t batch, std::optional<std::int64_t> tokens) {
   const Training& training = scenario.recipe.training;
   Strings lines;
-  if (training.parallel.shard == Shard::Fsdp) {
-    // Without the policy, the whole model is one unit and is gathered at once.
-    lines = {fmt::format("# Start with: accelerate launch --num_processes {} --use_fsdp --fsdp_version 2 \\",
-                         training.parallel.replicas),
-             "#     --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP train.py"};
-  }
   load_model(scenario, lines);
   choose_trained(training, lines);
   add_call(lines, "args = TrainingArguments(", training_arguments(scenario, batch));
   if (tokens) lines.push_back(fmt::format("max_length = {}  # truncate to this when you tokenize", *tokens));
+  Strings head = imports_of(lines);
+  if (training.parallel.shard == Shard::Fsdp) {
+    // Without the policy, the whole model is one unit and is gathered at once.
+    head.insert(head.begin(),
+                {fmt::format("# Start with: accelerate launch --num_processes {} --use_fsdp --fsdp_version 2 \\",
+                             training.parallel.replicas),
+                 "#     --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP train.py"});
+  }
+  lines.insert(lines.begin(), head.begin(), head.end());
   return lines;
 }
 

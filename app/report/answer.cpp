@@ -48,6 +48,9 @@ std::string answer_text(const Result& result, bool colour) {
   }
   text += "." + batch_sentence(result, fit);
   if (!fit.lacks.empty()) text += fmt::format(" But the device has no {} arithmetic.", fit.lacks);
+  const auto may_overflow = [](const HostChoice& choice) { return choice.verdict && choice.verdict != Verdict::Fits; };
+  if (result.host && std::ranges::all_of(result.host->choices, may_overflow))
+    text += " The host's RAM may not be enough; see below.";
   return text;
 }
 
@@ -62,8 +65,7 @@ std::string next_step_text(const Advice& advice) {
     return "No change that was tried is sure to make it fit. Use more devices, or a smaller model.\n";
   const Remedy& best = advice.remedies.front();
   if (best.adjustments.empty())
-    return wrapped(printable(fmt::format("To make it fit, change the script: {} ({}).", best.cost, best.description)),
-                   2);
+    return wrapped(printable(fmt::format("To make it fit, use {} in the script: {}.", best.cost, best.description)), 2);
   const std::string opening = fmt::format("To make it fit, use {}:", printable(best.description));
   const std::string flags = shell_flags(best);
   if (opening.size() + flags.size() < kScreenWidth) return fmt::format("{} {}\n", opening, flags);

@@ -24,12 +24,12 @@ std::string percent(Bytes part, Bytes whole) {
 std::string padding_section(const Result& result, const Padding& padding) {
   const std::int64_t batch = result.batch.value_or(1);
   std::string text =
-      fmt::format("  tile padding is {} ({}); a batch of {} wastes none itself, and one of {} little on channels\n",
+      fmt::format("  tile padding is {} ({}); a batch of {} needs none itself, and {} helps the channels too\n",
                   format_bytes(padding.wasted), percent(padding.wasted, result.peak()),
                   round_up(batch, padding.batch_multiple), round_up(batch, padding.channel_multiple));
   for (const Padding::Padded& tensor : padding.worst) {
     text += fmt::format("  {:>10}  {}, whose tiles hold {} channels: {}\n", format_bytes(tensor.wasted),
-                        to_text(tensor.shape), tensor.whole_width, shortened(tensor.name.text(), 40));
+                        to_text(tensor.shape), tensor.whole_width, shortened(tensor.name.text(), 32));
   }
   return text;
 }
@@ -55,7 +55,7 @@ std::string summary(const Result& result, const std::string& title = "") {
     text += fmt::format("  the arena grows to {}, of which {} is in use\n",
                         format_bytes(result.details.arena->reserved), format_bytes(result.details.arena->in_use));
   if (const auto& process = result.details.process) {
-    text += fmt::format("  in ONNX Runtime the process grows by {} while it loads the model, and by {} while it runs\n",
+    text += fmt::format("  in ONNX Runtime the process grows by {} while loading, and by {} while running\n",
                         format_bytes(process->loading), format_bytes(process->running));
   }
   if (const std::string loop = zero_grad_text(result); !loop.empty()) text += fmt::format("  {}\n", loop);
@@ -205,7 +205,7 @@ std::string largest_sizes(const Advice& advice) {
   return text;
 }
 
-std::string remedies_section(const Advice& advice, bool colour) {
+std::string remedies_section(const Advice& advice, bool colour, bool shows_all_code) {
   constexpr std::array kTitles{
       "Changes that keep the result, quickest first:", "Changes that alter the result:", "Other hardware:"};
   const std::string indent(4, ' ');
@@ -220,6 +220,7 @@ std::string remedies_section(const Advice& advice, bool colour) {
                       painted(name_of(remedy.verdict), remedy.verdict, colour), format_bytes(remedy.required), time),
           2);
       if (!remedy.adjustments.empty()) group += indented(shell_flags(remedy));
+      if (!shows_all_code && &remedy != &advice.remedies.front()) continue;
       for (const std::string& line : remedy.code) group += indent + line + "\n";
     }
     if (!group.empty()) text += fmt::format("\n{}\n{}", kTitles[static_cast<std::size_t>(effect)], group);
@@ -262,14 +263,18 @@ std::string advice_text(const Advice& advice, TextStyle style) {
   const std::span results(&result, 1);
   const std::string opening = wrapped(answer_text(result, style.colour), 2) +
                               (advice.fits() ? "" : next_step_text(advice)) + unused_section(result);
-  return one_screen({{fmt::format("{}\n{}{}", opening, heading(result, style.colour), largest_sizes(advice))},
-                     {remedies_section(advice, style.colour)},
-                     {fmt::format("\n{}\n{}{}", device_section(results, style), summary(result),
-                                  meter_section(result, style.shows_details)),
-                      true},
-                     {result.host ? host_section(*result.host, style.colour) : ""},
-                     {assumptions_section(results, style.shows_details)}},
-                    style.shows_details);
+  const auto report = [&](bool shows_all_code) {
+    return one_screen({{fmt::format("{}\n{}{}", opening, heading(result, style.colour), largest_sizes(advice))},
+                       {remedies_section(advice, style.colour, shows_all_code)},
+                       {fmt::format("\n{}\n{}{}", device_section(results, style), summary(result),
+                                    meter_section(result, style.shows_details)),
+                        true},
+                       {result.host ? host_section(*result.host, style.colour) : ""},
+                       {assumptions_section(results, style.shows_details)}},
+                      style.shows_details);
+  };
+  const std::string whole = report(true);
+  return style.shows_details || std::ranges::count(whole, '\n') <= kScreenLines ? whole : report(false);
 }
 
 }  // namespace onnx_mem

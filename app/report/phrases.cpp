@@ -14,7 +14,6 @@ namespace onnx_mem {
 namespace {
 
 constexpr std::size_t kSparkWidth = 24;
-constexpr std::int64_t kScreenLines = 40;
 constexpr std::size_t kModuleWidth = 34;
 constexpr std::size_t kTensorWidth = 24;
 
@@ -123,7 +122,10 @@ std::string host_section(const HostReport& host, bool colour) {
   for (const HostPart& part : host.parts) text += fmt::format("  {:>10}  {}\n", format_bytes(part.bytes), part.name);
   for (const HostChoice& choice : host.choices) {
     text += fmt::format("  {:>10}  in all, {}{}\n", format_bytes(choice.bytes), choice.name,
-                        choice.verdict ? ": " + painted(name_of(*choice.verdict), *choice.verdict, colour) : "");
+                        choice.verdict
+                            ? ": " + painted(*choice.verdict == Verdict::No ? "does not fit" : name_of(*choice.verdict),
+                                             *choice.verdict, colour)
+                            : "");
   }
   for (const std::string& assumption : host.assumptions) text += wrapped("- " + assumption, 2);
   return text;

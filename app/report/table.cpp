@@ -11,11 +11,15 @@ namespace {
 
 bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U; }
 
-// A number stays on the line of its unit.
+// A number stays on the line of its unit, and the sentence with the batch to use stays on one line.
 Strings unbroken_words(const std::string& text) {
   Strings words;
   for (std::string& word : split(text, ' ')) {
-    if (!words.empty() && word.size() >= 3 && word.substr(1, 2) == "iB") {
+    const bool is_unit = word.size() >= 3 && word.substr(1, 2) == "iB";
+    const bool continues_batch =
+        !words.empty() && !words.back().ends_with('.') &&
+        (words.back() + " " + word).starts_with(word == "safe" ? "The safe" : "The safe batch");
+    if (!words.empty() && (is_unit || continues_batch)) {
       words.back() += " " + word;
     } else {
       words.push_back(std::move(word));

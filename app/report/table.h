@@ -16,6 +16,7 @@ std::string wrapped(const std::string& text, std::size_t indent);   // to the wi
 std::string indented(const std::string& text);                      // wrapped, with two spaces before every line
 
 constexpr std::size_t kScreenWidth = 100;
+constexpr std::int64_t kScreenLines = 40;
 
 // Rows under a header. Cells are plain text, and each format escapes them in its own way.
 class Table {

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from program import BINARY, error_of, result_of, run, sample, write_layer
+from program import BINARY, error_of, result_of, run, run_json, sample, write_layer
 
 ROWS, COLUMNS = 40, 100
 
@@ -18,6 +18,8 @@ ROWS, COLUMNS = 40, 100
         "--mode train",
         "--mode inference",
         "--batch 4096",
+        "--mode inference --batch 64 --device t4,cpu:600MiB",
+        "--mode train --batch 16 --device t4,tpu-v5e",
         "--batch 512 --mode train --device t4",
         "fit --batch 512 --device t4",
     ],
@@ -36,6 +38,17 @@ def test_the_next_step_makes_it_fit() -> None:
     opening = run(*job).stdout.split("\n\n")[0]
     assert opening.startswith("Does not fit on t4")
     assert result_of(*job, *opening.rpartition(": ")[2].split())["devices"][0]["verdict"] == "fits"
+
+
+def test_the_answer_mentions_a_full_host() -> None:
+    job = (sample("resnet50"), "--mode", "train", "--device", "t4", "--shuffle-buffer", 20_000, "--host-ram")
+    openings = (" ".join(run(*job, ram).stdout.split("\n\n")[0].split()) for ram in ("8GiB", "64GiB"))
+    assert ["The host's RAM" in opening for opening in openings] == [True, False]
+
+
+def test_accumulation_keeps_the_effective_batch() -> None:
+    changes = run_json("fit", sample("resnet50"), "--batch", 400, "--device", "t4", "--hold", "precision")["changes"]
+    assert ["--batch", "100", "--accumulate", "4"] in [change["flags"] for change in changes]
 
 
 def test_the_short_help_explains_a_dozen_options_and_the_long_one_all() -> None:
@@ -96,3 +109,7 @@ def test_a_mistyped_path_is_not_looked_up(typed: str, meant: str) -> None:
     write_layer("models/net.onnx")
     message = error_of(typed)
     assert "did you mean" in message and f"{meant}`?" in message and "looking up" not in message
+
+
+def test_two_hyphens_end_the_options() -> None:
+    assert run("--device", "t4", "--", write_layer("-net.onnx")).stdout.startswith("Fits")

@@ -102,7 +102,7 @@ def test_the_cache_is_the_same_without_a_fused_kernel(decoder: str, attention: s
 
 
 def test_each_saving_keeps_the_earlier_ones_and_gives_what_it_promises(decoder: str) -> None:
-    command = [decoder, "--tokens", "2k", "--mode", "train", *on_card("700MiB")]
+    command = [decoder, "--tokens", "2k", "--mode", "train", *on_card("800MiB")]
     change = changes_of(*command)["QLoRA"]
     assert " ".join(change["flags"]).startswith("--precision amp --remat blocks --lora 16 --base nf4")
     settings = ["gradient_checkpointing=True", "LoraConfig(r=16", "load_in_4bit=True", "per_device_train_batch_size=1"]
@@ -116,7 +116,7 @@ def test_no_saving_is_added_once_the_job_fits(decoder: str) -> None:
     changes = changes_of(*command)
     assert changes["LoRA"]["verdict"] == "fits"
     assert "QLoRA" not in changes
-    assert 'LoraConfig(r=16, lora_dropout=0.0, target_modules="all-linear")' in run("fit", *command).stdout
+    assert "get_peft_model(model, LoraConfig(r=16" in run("fit", *command).stdout
 
 
 def test_a_shorter_context_is_offered_unless_it_is_held(decoder: str) -> None:

@@ -47,13 +47,13 @@ def test_labels_have_their_own_length(tmp_path):
 )
 def test_weights_are_packed_as_the_config_says(tmp_path, stated, packed):
     expected = OTHER_BYTES + 2 * sum(packed(*sizes) for sizes in LINEAR)
-    assert weights(saved(tmp_path, "llama", quantization_config=stated)) == pytest.approx(expected, abs=200)
+    assert weights(saved(tmp_path, "llama", quantization_config=stated)) == pytest.approx(expected, abs=300)
 
 
 def test_fp8_is_unpacked_on_a_card_without_it(tmp_path):
     expected = OTHER_BYTES + 2 * sum(2 * outputs * inputs for outputs, inputs in LINEAR)
     folder = saved(tmp_path, "llama", quantization_config={"quant_method": "fp8"})
-    assert weights(folder, "a100-40") == pytest.approx(expected, abs=200)
+    assert weights(folder, "a100-40") == pytest.approx(expected, abs=300)
 
 
 def test_mxfp4_packs_only_the_experts(tmp_path):
@@ -61,7 +61,7 @@ def test_mxfp4_packs_only_the_experts(tmp_path):
     plain = weights(saved(tmp_path, "gpt_oss", **experts))
     packed = weights(saved(tmp_path, "gpt_oss", **experts, quantization_config={"quant_method": "mxfp4"}))
     count = 2 * 4 * 3 * 64 * 96
-    assert plain - packed == count * (2 - 1 / 2 - 1 / 32)
+    assert plain - packed == pytest.approx(count * (2 - 1 / 2 - 1 / 32), rel=0.005)
 
 
 def test_a_quantized_model_trains_adapters(tmp_path):

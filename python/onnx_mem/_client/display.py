@@ -20,7 +20,8 @@ _SHOWN_LINES = 5
 def size(byte_count: int) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if byte_count >= 2**power:
-            return f"{byte_count / 2**power:.2f} {unit}"
+            value = byte_count / 2**power
+            return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
     return f"{byte_count} B"
 
 

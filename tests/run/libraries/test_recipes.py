@@ -22,8 +22,7 @@ LLAMA = {
 }
 BEFORE = """
 import torch
-from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
+from transformers import Trainer
 
 name, max_length = {name!r}, 2048
 """
