@@ -369,7 +369,7 @@ bool accepts(Command command, const Option& option) {
     case Command::Devices:
       return option.name == "device-file";
     case Command::Tensors:
-      return one_of(option.group, {"Size", "Scenario", "Training"});
+      return one_of(option.group, {"Size", "Scenario", "Training"}) || option.name == "replicas";
     case Command::Init:
       return one_of(option.group, {"Size", "Scenario", "Training", "Devices", "Check"});
     case Command::Check:

@@ -53,7 +53,7 @@ def test_accumulation_keeps_the_effective_batch() -> None:
 
 def test_the_short_help_explains_a_dozen_options_and_the_long_one_all() -> None:
     short, long = (run(flag).stdout for flag in ("--help", "--help-all"))
-    assert sum(line.startswith("  --") for line in short.partition("--help-all")[0].splitlines()) == 12
+    assert sum(line.startswith("  --") for line in short.partition("--help shows")[0].splitlines()) == 12
     assert "The driver's own share" in long and "The driver's own share" not in short
 
 

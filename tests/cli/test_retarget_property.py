@@ -109,6 +109,8 @@ def test_a_new_size_is_right_or_refused(kind: str) -> None:
         pytest.param("attention_pooling", 73, id="as many pixels as before beside a class token"),
         pytest.param("recurrent_cache", 118, id="as many pixels as before through a recurrent layer"),
         pytest.param("batch_in_groups", 6092, id="one channel for each sample, and a side with the batch's sizes"),
+        pytest.param("padding", 20197, id="only the width of one padded window grows"),
+        pytest.param("pixel_shuffle", 30299, id="a height of one pixel that does not join the batch is a bound"),
         pytest.param("pixel_shuffle", 2011, id="a side that was merged from 3x2 is split as 2x3"),
     ],
 )

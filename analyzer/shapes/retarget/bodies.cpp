@@ -19,6 +19,7 @@ Retargeter::Retargeter(Graph& exported, const Retargeter& outer)
       batch_(outer.batch_),
       has_single_step_(outer.has_single_step_),
       streams_(outer.streams_),
+      joins_batch_(outer.joins_batch_),
       places_grown_side_(outer.places_grown_side_) {}
 
 // A literal count of trips follows the axis that the trip's number indexes.

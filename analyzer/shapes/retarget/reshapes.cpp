@@ -78,7 +78,9 @@ void Retargeter::adapt_reshape() {
   const bool is_literal = node().op == OpId::Reshape && op().operand(1, "shape") == old_operand(1, "shape");
   places_grown_side_ = places_grown_side_ || (is_literal && std::ranges::any_of(factors, is_grown_side));
   ReshapeHints hints = reshape_hints();
-  if (places_grown_side_ && is_literal && !streams_) {
+  if (const auto usual = streams_ && !joins_batch_ ? regroup(factors, old_result(), hints) : std::nullopt)
+    joins_batch_ = std::ranges::any_of(usual->factors.front(), is_grown_side);
+  if (places_grown_side_ && is_literal && !joins_batch_) {
     hints.choose = [this, ordinal = 0](std::size_t count) mutable {
       return guesses_->choose({node().outputs[0], ordinal++}, count);
     };

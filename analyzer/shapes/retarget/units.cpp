@@ -108,7 +108,8 @@ class Placer {
       const auto is_same = [&](const Change& factor) {
         return factor.sizes() == unit.sizes() && factor.batch == unit.batch;
       };
-      return std::ranges::any_of(use.partner->factors, is_same) ? -kEvidence : 0;
+      // A side that was padded to whole windows grows by another factor than its partner.
+      return std::ranges::any_of(use.partner->factors, is_same) ? -kEvidence : (unit.counts_windows ? -2 * kSlight : 0);
     }
     if (use.kind == AxisUse::Kind::Fixed) return kImpossible;
     if (use.kind == AxisUse::Kind::Batch && !unit.counts_windows) return unit.batch ? -kEvidence : kLessUsual;
