@@ -11,6 +11,8 @@
 namespace onnx_mem {
 namespace {
 
+constexpr std::int64_t kShownChanges = 2;
+
 constexpr std::size_t kNamedModules = 3;
 
 // In bytes too where rounding would make the two look equal.
@@ -41,8 +43,10 @@ void suggest_changes(Session& session, const Settings& settings, const Result& r
   Request request = result.scenario.request;
   request.mode = result.scenario.recipe.mode;
   request.devices = {device};
-  const Advice advice = best_change(session, request, latitude_of(settings));
-  for (const Remedy& remedy : std::span(advice.remedies).first(std::min<std::size_t>(advice.remedies.size(), 2))) {
+  const Advice advice = first_changes(session, analyze(session, scenarios_of(request).front(), Detail::Batches),
+                                      latitude_of(settings), kShownChanges);
+  for (const Remedy& remedy :
+       std::span(advice.remedies).first(std::min<std::size_t>(advice.remedies.size(), kShownChanges))) {
     if (remedy.verdict == Verdict::Fits)
       lines.push_back(fmt::format("would fit: {} ({})", fmt::join(flags_of(remedy), " "), remedy.cost));
   }

@@ -98,7 +98,10 @@ std::string options_help(Command command, bool all) {
     text += option_lines(option);
   }
   if (others.empty()) return text.ends_with(":\n") ? "" : text;
-  return text + "\n" + wrapped(fmt::format("--help shows only the usual options. --help-all adds: --version {}", fmt::join(others, " ")), 2);
+  return text + "\n" +
+         wrapped(
+             fmt::format("--help shows only the usual options. --help-all adds: --version {}", fmt::join(others, " ")),
+             2);
 }
 
 std::string usage_of(const Subcommand& subcommand) {

@@ -25,10 +25,7 @@ std::string next_step(Session& session, const Result& result, const Settings& se
   if (result.devices.front().verdict == Verdict::Fits) return "";
   // A script's safe batch has been confirmed by a run, so it replaces the one that advice found.
   if (result.script && result.devices.front().safe_batch > 0 && result.script->changes.empty()) return "";
-  Request request = result.scenario.request;
-  request.devices = {result.devices.front().device};
-  request.devices_chosen = true;
-  return next_step_text(best_change(session, request, latitude_of(settings)));
+  return next_step_text(first_changes(session, result, latitude_of(settings), 1));
 }
 
 }  // namespace

@@ -73,9 +73,11 @@ std::optional<ModuleId> classifier_head(const Graph& graph) {
 
 class Adviser {
  public:
-  Adviser(Session& session, const Request& request, const Latitude& latitude)
+  // `result` is the job as it was asked, on one device.
+  Adviser(Session& session, Result result, const Latitude& latitude)
       : session_(&session), latitude_(&latitude), size_(session.size()), batch_(session.batch()) {
-    advice_.result = analyze(session, scenarios_of(request).front(), Detail::Batches);
+    advice_.result = std::move(result);
+    const Request& request = advice_.result.scenario.request;
     const Capabilities& can = advice_.result.scenario.runtime->capabilities();
     if (request.from_keras && can.runs_keras) library_ = Library::Keras;
     const bool is_of_transformers =
@@ -88,6 +90,9 @@ class Adviser {
     advice_.max_tokens = most_tokens({});
   }
 
+  void stop_after(std::int64_t fitting) { enough_ = fitting; }
+
+  // Changes are tried from the least harmful to the most, and the usually quicker ones first.
   Advice run() {
     if (!advice_.fits()) {
       without_cost();
@@ -105,7 +110,8 @@ class Adviser {
       if (may_change(Lever::Hardware)) larger_device();
     }
     std::ranges::stable_sort(advice_.remedies, {}, [](const Remedy& remedy) {
-      return std::tuple(remedy.verdict, remedy.effect, remedy.time_ratio.value_or(HUGE_VAL));
+      const double time = remedy.effect == Consequence::SameResult ? remedy.time_ratio.value_or(HUGE_VAL) : 0;
+      return std::tuple(remedy.verdict, remedy.effect, time);
     });
     session_->resize(size_);
     return std::move(advice_);
@@ -150,6 +156,7 @@ class Adviser {
   }
 
   std::optional<Result> with_only(const Adjustments& adjustments, Detail detail = Detail::Needs) {
+    if (std::ranges::count(advice_.remedies, Verdict::Fits, &Remedy::verdict) >= enough_) return std::nullopt;
     const Request changed = changed_by(adjustments);
     try {
       if (changed.size != session_->size()) session_->resize(changed.size);
@@ -269,10 +276,10 @@ class Adviser {
     const Adjustment amp = to(Precision::Amp);
     const bool mixes = may_mix && offer({amp}, "mixed precision", "16-bit arithmetic");
     // A smaller batch comes first, since it is easier to apply than a plan.
-    bool splits = accumulate({}, "");
-    if (may_mix && !mixes) splits = accumulate({amp}, "mixed precision and ") || splits;
+    bool splits = may_mix && !mixes && accumulate({amp}, "mixed precision and ");
     if (may_mix && may_remat && !mixes)
       offer({amp, to(Remat::Auto)}, "mixed precision and a remat plan", "16-bit arithmetic");
+    splits = accumulate({}, "") || splits;
     if (may_remat) offer({to(Remat::Auto)}, "a remat plan", "");
     if (may_remat && !splits)
       accumulate(may_mix ? Adjustments{amp, to(Remat::Blocks)} : Adjustments{to(Remat::Blocks)},
@@ -300,19 +307,14 @@ class Adviser {
     const bool may_adapt = may_change(Lever::Adapters) && !has_adapters && advice_.result.tokens;
     const bool may_mix = may_change(Lever::Types) && is_unreduced(recipe().precision);
     const bool is_float32 = request().native == Precision::Fp32 || recipe().precision == Precision::Fp32;
-    accumulate({}, "");
     bool fits = add_saving(may_mix && is_float32, to(Precision::Amp), "mixed precision", "16-bit arithmetic");
     if (!fits && !kept.empty()) accumulate(kept, "mixed precision and ");
+    accumulate({}, "");
     const bool may_remat =
         may_change(Lever::Plans) && recipe().remat == Remat::None && (model == nullptr || model->takes_checkpoints);
     fits = fits || add_saving(may_remat, to(Remat::Blocks), "checkpointed layers", "");
     const Adjustments checkpointed = kept;
-    if (const auto tokens = may_change(Lever::Tokens) && !fits ? most_tokens(kept) : std::nullopt;
-        tokens >= kShortestContext) {
-      Adjustments shorter = kept;
-      shorter.push_back(to_tokens(tokens.value_or(0)));
-      offer(shorter, "a shorter context", "longer texts are cut");
-    }
+    const bool may_shorten = may_change(Lever::Tokens) && !fits;
     // Beside a 16-bit base, autocast spares each adapter a float32 copy of its input.
     if (!fits && may_mix && !is_float32 && (may_adapt || has_adapters)) kept.push_back(to(Precision::Amp));
     fits = fits || add_saving(may_adapt, to_adapters(kUsualRank), "LoRA", "only small adapters learn");
@@ -325,6 +327,11 @@ class Adviser {
     fits = fits || add_saving(may_chunk && logits_hold_peak(kept), to_loss_chunks(kLossChunks), "a loss in chunks",
                               "needs liger-kernel");
     if (!fits) accumulate(kept, "all of these and ");
+    if (const auto tokens = may_shorten ? most_tokens(checkpointed) : std::nullopt; tokens >= kShortestContext) {
+      Adjustments shorter = checkpointed;
+      shorter.push_back(to_tokens(tokens.value_or(0)));
+      offer(shorter, "a shorter context", "longer texts are cut");
+    }
     if (may_change(Lever::Sharding) && training.parallel.shard == Shard::None) shard(checkpointed);
   }
 
@@ -437,6 +444,7 @@ class Adviser {
   SizeRequest size_;
   std::int64_t batch_;
   Library library_ = Library::None;
+  std::int64_t enough_ = INT64_MAX;  // changes that fit, after which no more are tried
   Advice advice_;
 };
 
@@ -454,13 +462,18 @@ Advice advise(Session& session, Request request, const Latitude& latitude) {
         !request.recipe.serves && !request.devices.front().cpu && request.recipe.deployment == Deployment();
     request.mode = trains ? Mode::Train : Mode::Inference;
   }
-  Adviser adviser(session, request, latitude);
+  Adviser adviser(session, analyze(session, scenarios_of(request).front(), Detail::Batches), latitude);
   adviser.find_largest_sizes();
   return adviser.run();
 }
 
-Advice best_change(Session& session, const Request& request, const Latitude& latitude) {
-  return Adviser(session, request, latitude).run();
+Advice first_changes(Session& session, Result result, const Latitude& latitude, std::int64_t count) {
+  result.devices.resize(1);
+  result.scenario.devices = result.scenario.request.devices = {result.devices.front().device};
+  result.scenario.request.devices_chosen = true;
+  Adviser adviser(session, std::move(result), latitude);
+  adviser.stop_after(count);
+  return adviser.run();
 }
 
 std::int64_t batch_within(Session& session, const Result& result, Bytes limit) {

@@ -58,8 +58,8 @@ struct Latitude {
 
 // For the request's one device. Without a mode it is about training, if the model can train.
 Advice advise(Session& session, Request request, const Latitude& latitude);
-// The same without the searches for the largest sizes, which take most of the time.
-Advice best_change(Session& session, const Request& request, const Latitude& latitude);
+// For the result's first device. It is much quicker: it stops once `count` changes fit, and searches no sizes.
+Advice first_changes(Session& session, Result result, const Latitude& latitude, std::int64_t count);
 // The largest batch below the result's whose peak is within a limit, or 0.
 std::int64_t batch_within(Session& session, const Result& result, Bytes limit);
 

@@ -60,9 +60,12 @@ void load_model(const Scenario& scenario, Strings& lines) {
   Strings arguments{"name", fmt::format(R"(dtype="{}")", loaded)};
   if (recipe.base == Base::Nf4) {
     const std::string_view half = computes_in_bfloat16(scenario) ? "bfloat16" : "float16";
-    add_call(lines, "packed = BitsAndBytesConfig(",
-             {"load_in_4bit=True", R"(bnb_4bit_quant_type="nf4")",
-              fmt::format(R"(bnb_4bit_compute_dtype="{}")", recipe.precision == Precision::Amp ? half : loaded)});
+    Strings packing{"load_in_4bit=True", R"(bnb_4bit_quant_type="nf4")",
+                    fmt::format(R"(bnb_4bit_compute_dtype="{}")", recipe.precision == Precision::Amp ? half : loaded)};
+    // FSDP shards only floating-point tensors.
+    if (recipe.training.parallel.shard == Shard::Fsdp)
+      packing.push_back(fmt::format(R"(bnb_4bit_quant_storage="{}")", loaded));
+    add_call(lines, "packed = BitsAndBytesConfig(", packing);
   }
   if (recipe.base == Base::Int8) lines.emplace_back("packed = BitsAndBytesConfig(load_in_8bit=True)");
   if (recipe.base == Base::Nf4 || recipe.base == Base::Int8) arguments.emplace_back("quantization_config=packed");

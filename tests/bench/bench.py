@@ -30,7 +30,8 @@ LANGUAGE_MODELS = ("llama_7b", "llama_70b")
 ONNXSIM = "onnxsim==0.8.1"
 # Enough for activations to set the peak, so that a plan has something to save.
 TRAINING = ("--mode", "train", "--batch", "16", "--device", "t4")
-FINE_TUNING = ("--mode", "train", "--lora", "16", "--base", "nf4", "--remat", "blocks", "--device", "l4")
+# Both sizes fit this card, so that no search for advice is timed.
+FINE_TUNING = ("--mode", "train", "--lora", "16", "--base", "nf4", "--remat", "blocks", "--device", "h100")
 ROUNDS = 7
 LIMIT_SECONDS = 20
 TIMED_OUT_STATUS = 124

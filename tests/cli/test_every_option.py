@@ -17,17 +17,15 @@ MODEL = """g (float[2,3,32,32] x) => (y) <float[16,3,3,3] "stem.weight" = {}, fl
   ["/head/MatMul"] y = MatMul(hidden, "head.weight")
 }"""
 # A value that is not the default, for each option that takes one.
-VALUES = dict(
-    pair.split("=", 1)
-    for pair in """
+PAIRS = """
     input=4x3x32x32 batch=4 resolution=64 tokens=64 dim=n=2 value=v=2 bound=NonZero=2 shape=map:2x2 task=ctc
     precision=fp16 base=nf4 serve=prefill batches=padded session=no-pattern compiled=default remat=min budget=1MiB
     optimizer=sgd loss=mse lora=4 lora-targets=hidden lora-dropout=0.1 kbit=prepared loop=trainer shard=fsdp
     loss-chunks=2 aux-heads=1 pytorch=2.16 accumulate=2 zero-grad=late boxes=9 freeze=stem trainable=head buffers=train
     dropout=hidden attention=math batchnorm=restore activations=inplace replicas=2 context=2GiB memory-share=50%
     calibrate=150%@2 host-ram=8GiB shuffle-buffer=9 workers=2 prefetch=4 dataset=1GB dataset-samples=9 cache=decoded
-    """.split()
-)
+"""
+VALUES = dict(pair.split("=", 1) for pair in PAIRS.split())
 # The scenarios below set the first three. The others do not ask about the model.
 OTHERS = {"mode", "runtime", "device", "device-file", "format", "details", "output", "threads", "dump-after", "strict"}
 SCENARIOS = [

@@ -120,3 +120,8 @@ def test_a_notebook_shows_the_other_answer_in_one_result_and_in_several(samples:
     (training,) = (result for result in report if result.label == "training fp32")
     for drawn in (report._repr_html_(), training._repr_html_()):
         assert "with --attention math, training fp32 would peak at" in drawn
+
+
+def test_every_public_name_is_the_one_that_its_module_defines() -> None:
+    assert [getattr(onnx_mem, name).__name__ for name in dir(onnx_mem)] == sorted(onnx_mem.__all__)
+    assert onnx_mem.run.__module__ == "onnx_mem._client.commands"

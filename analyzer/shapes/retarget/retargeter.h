@@ -122,7 +122,7 @@ class Retargeter {
   Change batch_;
   bool has_single_step_ = false;
   bool streams_ = false;                 // that axis is time, and not the side of an image of one pixel
-  bool joins_batch_ = false;  // a Reshape has moved it into the batch, as streaming models do with frames
+  bool joins_batch_ = false;             // a Reshape has moved it into the batch, as streaming models do with frames
   std::map<int, Unfolding> unfoldings_;  // by the Concat's step
   bool broadcasts_over_batch_ = false;
   bool places_grown_side_ = false;

@@ -79,9 +79,9 @@ def _matrices(model: Any, packed: _Format) -> Iterator[tuple[str, int, int, int]
             if packed.experts and weight.dim() == 3 and "experts" in path:
                 yield name, *weight.shape
             elif packed.layers and weight.dim() == 2 and isinstance(module, torch.nn.Linear):
-                yield name, 1, *weight.shape
+                yield name, 1, weight.shape[0], weight.shape[1]
             elif packed.layers and weight.dim() == 2 and type(module).__name__ == "Conv1D":
-                yield name, 1, *reversed(weight.shape)
+                yield name, 1, weight.shape[1], weight.shape[0]
 
 
 def quantization_of(model: Any, settings: dict[str, Any], notes: list[str]) -> dict[str, Any] | None:

@@ -30,7 +30,7 @@ _LIGER_TYPES = """
     granite hunyuan_v1_dense hunyuan_v1_moe internvl llama llama4_text llava ministral mistral mixtral mllama nemotron
     olmo2 olmo3 paligemma phi3 qwen2 qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl
     qwen3_vl_moe smollm3
-""".split()
+"""
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def record(loaded: Loaded, request: Request, path: Path) -> None:
         "has_adapters": loaded.source.adapter is not None,
         "takes_padding": "input_ids" in example.inputs,
         "takes_checkpoints": bool(getattr(core, "supports_gradient_checkpointing", False)),
-        "takes_liger": loaded.source.settings.get("model_type") in _LIGER_TYPES and core.can_generate(),
+        "takes_liger": loaded.source.settings.get("model_type") in _LIGER_TYPES.split() and core.can_generate(),
         "is_approximate": is_approximate,
         "limits": limits,
         "recorded_for": loaded.lengths.recorded_for(request.tokens),

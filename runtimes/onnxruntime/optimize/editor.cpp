@@ -22,10 +22,9 @@ TensorIds stored_weights(const Graph& graph) {
 }  // namespace
 
 Editor::Editor(Graph& graph, Provider provider, bool external_data)
-    : graph_(&graph),
-      provider_(provider),
-      weights_(graph, stored_weights(graph), external_data),
-      links_(graph.tensors.size()) {
+    : graph_(&graph), provider_(provider), weights_(graph, stored_weights(graph), external_data) {
+  links_.reserve(graph.tensors.capacity());
+  links_.resize(graph.tensors.size());
   for (std::size_t index = 0; index < links_.size(); ++index)
     links_[index].axes.assign(graph.tensors[index].shape.size(), kFixed);
   for (const TensorId id : graph.outputs) {
