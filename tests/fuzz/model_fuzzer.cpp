@@ -22,7 +22,8 @@ void run(Session& session, const Scenario& scenario, Detail detail = Detail::Ver
   for (const Share& share : result.by_module) shares += share.bytes;
   require(result.peak() >= 0 && shares == result.peak(), "the modules' shares add up to the peak");
   if (detail == Detail::Verdicts) return;
-  require(!detail_text(result, false).empty() && !findings_json(findings).empty(), "the result can be reported");
+  require(!scenario_text(std::span(&result, 1), "", {}).empty() && !findings_json(findings).empty(),
+          "the result can be reported");
 }
 
 // As if --shape were given for every output of one node, rightly or not.

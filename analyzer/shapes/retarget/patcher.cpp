@@ -199,11 +199,10 @@ bool Patcher::stretch_generated(int step, Shape shape, std::size_t axis, std::in
 // A table that is filled slice by slice: what is written, and where, grows with it.
 bool Patcher::stretch_scatter(int step, const Shape& shape, std::size_t axis, std::int64_t size) {
   const Op op = evaluator_->op(graph_->nodes[step]);
-  const Shape indices = op.shape(1);
-  const Shape updates = op.shape(2);
+  const bool writes_whole_axis = op.shape(2).size() == shape.size() && op.shape(2)[axis] == shape[axis];
+  const bool is_indexed = axis + (op.is(OpId::ScatterND) ? 1 : 0) < op.shape(1).size();
   if (!stretch(step, 0, axis, size)) return false;
-  if (updates.size() != shape.size() || updates[axis] != shape[axis]) return true;
-  const bool is_indexed = axis + (op.is(OpId::ScatterND) ? 1 : 0) < indices.size();
+  if (!writes_whole_axis) return true;
   return stretch(step, 2, axis, size) && (!is_indexed || stretch(step, 1, axis, size));
 }
 
