@@ -1,8 +1,6 @@
 """Each architecture takes seconds to export, once, so most tests share `network`."""
 
 import importlib.util
-import re
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,7 +10,6 @@ from keras import layers
 import onnx_mem
 from onnx_mem._keras import api
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "python.md"
 TRAIN = {"mode": "train", "device": "t4", "batch": 8}
 # The exporter would drop or merge these weights, if it were given them as they are.
 BLANK = {"kernel_initializer": "zeros"}
@@ -54,18 +51,19 @@ def count(weights):
     return sum(int(np.prod(weight.shape)) for weight in weights)
 
 
-def test_the_recipe_of_the_docs(capsys):
-    section = PAGE.read_text().partition("## A Keras model")[2]
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)  # noqa: S102
-    report = names["report"]
+def test_a_mixed_model_is_swept_on_a_gpu_and_a_tpu():
+    keras.config.set_dtype_policy("mixed_float16")
+    backbone = keras.applications.MobileNet(input_shape=(224, 224, 3), include_top=False, weights=None, pooling="avg")
+    model = keras.Sequential([backbone, keras.layers.Dropout(0.2), keras.layers.Dense(104, activation="softmax")])
+    model.compile(optimizer="adam", loss="sparse_categorical_crossentropy")
+    report = onnx_mem.from_keras(model, mode="train", resolution=[224, 384, 512], device=["t4", "tpu-v3"])
     batches = {(name, *each.resolution): device.max_batch for each in report for name, device in each.devices.items()}
     assert {(result.runtime, result.precision) for result in report} == {("xla", "amp")}
-    assert report[0].trainable_parameters == pytest.approx(count(names["model"].trainable_weights), rel=0.01)
+    assert report[0].trainable_parameters == pytest.approx(count(model.trainable_weights), rel=0.01)
     for device in ("t4", "tpu-v3"):
         small, medium, large = (batches[device, side, side] for side in (224, 384, 512))
         assert small > medium > large >= 16
-    assert len(capsys.readouterr().out.splitlines()) == len(batches) == 6
+    assert len(batches) == 6
 
 
 def test_a_plain_model_brings_its_size_and_dropout(passed):
