@@ -136,8 +136,11 @@ void reject_unknown(Strings extras, const Subcommand& subcommand) {
   for (const Option& option : all_options()) {
     if (accepts(subcommand.command, option)) names.push_back(fmt::format("--{}", option.name));
   }
+  std::string typed = split(extras.front(), '=').front();
+  // Training scripts say --batch-size, whose letters are nearer to --batches.
+  if (typed.starts_with("--batch") && typed.ends_with("size")) typed = "--batch";
   throw Error(fmt::format("`{}` is not an option of this command", extras.front()),
-              fmt::format("{}see --help-all", suggestion(split(extras.front(), '=').front(), names)));
+              fmt::format("{}see --help-all", suggestion(typed, names)));
 }
 
 void check_models(const Invocation& invocation) {

@@ -17,6 +17,8 @@ constexpr std::size_t kSparkWidth = 24;
 constexpr std::size_t kModuleWidth = 34;
 constexpr std::size_t kTensorWidth = 24;
 
+std::string_view in_sentence(Verdict verdict) { return verdict == Verdict::No ? "does not fit" : name_of(verdict); }
+
 }  // namespace
 
 std::string sparkline(const Timeline& timeline) {
@@ -122,10 +124,7 @@ std::string host_section(const HostReport& host, bool colour) {
   for (const HostPart& part : host.parts) text += fmt::format("  {:>10}  {}\n", format_bytes(part.bytes), part.name);
   for (const HostChoice& choice : host.choices) {
     text += fmt::format("  {:>10}  in all, {}{}\n", format_bytes(choice.bytes), choice.name,
-                        choice.verdict
-                            ? ": " + painted(*choice.verdict == Verdict::No ? "does not fit" : name_of(*choice.verdict),
-                                             *choice.verdict, colour)
-                            : "");
+                        choice.verdict ? ": " + painted(in_sentence(*choice.verdict), *choice.verdict, colour) : "");
   }
   for (const std::string& assumption : host.assumptions) text += wrapped("- " + assumption, 2);
   return text;
@@ -135,7 +134,7 @@ std::string alternative_text(const Result& result, const Alternative& other) {
   Strings verdicts;
   verdicts.reserve(other.verdicts.size());
   for (const auto& [device, verdict] : other.verdicts)
-    verdicts.push_back(fmt::format("{} {}", device, name_of(verdict)));
+    verdicts.push_back(fmt::format("{} {}", device, in_sentence(verdict)));
   return fmt::format("with {}, {} would peak at {}: {}", how_to_choose(other.reading), result.label,
                      format_bytes(other.peak), listing(verdicts));
 }

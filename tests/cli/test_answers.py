@@ -113,3 +113,8 @@ def test_a_mistyped_path_is_not_looked_up(typed: str, meant: str) -> None:
 
 def test_two_hyphens_end_the_options() -> None:
     assert run("--device", "t4", "--", write_layer("-net.onnx")).stdout.startswith("Fits")
+
+
+@pytest.mark.parametrize("typed", ["--batch-size", "--batch_size=4", "--bacth"])
+def test_a_near_option_is_suggested(typed: str) -> None:
+    assert "did you mean `--batch`?" in error_of(write_layer(), typed)
