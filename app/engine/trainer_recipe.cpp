@@ -53,6 +53,10 @@ std::string_view dtype_name(Precision precision) {
   return precision == Precision::Fp16 ? "float16" : "float32";
 }
 
+std::string loader_of(const Scenario& scenario) {
+  return scenario.request.pretrained ? scenario.request.pretrained->loader : "AutoModelForCausalLM";
+}
+
 void load_model(const Scenario& scenario, Strings& lines) {
   const Recipe& recipe = scenario.recipe;
   const auto& model = scenario.request.pretrained;
@@ -70,8 +74,7 @@ void load_model(const Scenario& scenario, Strings& lines) {
   if (recipe.base == Base::Int8) lines.emplace_back("packed = BitsAndBytesConfig(load_in_8bit=True)");
   if (recipe.base == Base::Nf4 || recipe.base == Base::Int8) arguments.emplace_back("quantization_config=packed");
   if (model && model->has_adapters) arguments.emplace_back("is_trainable=True");
-  add_call(lines, fmt::format("model = {}.from_pretrained(", model ? model->loader : "AutoModelForCausalLM"),
-           arguments);
+  add_call(lines, fmt::format("model = {}.from_pretrained(", loader_of(scenario)), arguments);
   if (!recipe.has_packed_base()) return;
   lines.emplace_back(recipe.training.kbit == Kbit::Prepared
                          ? "model = prepare_model_for_kbit_training(model)"
@@ -92,11 +95,8 @@ void choose_trained(const Training& training, Strings& lines) {
 }
 
 // For the names that `code` calls.
-Strings imports_of(const Strings& code) {
+Strings imports_of(const Strings& code, const std::string& loader) {
   const std::string text = fmt::format("{}", fmt::join(code, "\n"));
-  const std::size_t loader_end = text.find(".from_pretrained(");
-  const std::size_t loader_start = text.rfind(' ', loader_end) + 1;
-  const std::string loader = text.substr(loader_start, loader_end - loader_start);
   Strings of_peft{"LoraConfig", "get_peft_model", "prepare_model_for_kbit_training"};
   Strings of_transformers{"BitsAndBytesConfig", "TrainingArguments"};
   Strings lines;
@@ -158,7 +158,7 @@ Strings trainer_recipe(const Scenario& scenario, std::int64_t batch, std::option
   choose_trained(training, lines);
   add_call(lines, "args = TrainingArguments(", training_arguments(scenario, batch));
   if (tokens) lines.push_back(fmt::format("max_length = {}  # truncate to this when you tokenize", *tokens));
-  Strings head = imports_of(lines);
+  Strings head = imports_of(lines, loader_of(scenario));
   if (training.parallel.shard == Shard::Fsdp) {
     // Without the policy, the whole model is one unit and is gathered at once.
     head.insert(head.begin(),

@@ -20,8 +20,7 @@ void Retargeter::run(const BoundInputs& inputs) {
     for (std::size_t axis = 1; axis < exported.size(); ++axis) {
       if (exported[axis] != 1 || (*graph_)[id].shape[axis] == 1) continue;
       has_single_step_ = true;
-      streams_ =
-          streams_ || exported.size() != 4 || std::min(exported[2], exported[3]) < std::max(exported[2], exported[3]);
+      streams_ = streams_ || exported.size() != 4 || exported[2] != exported[3];
     }
   }
   if (has_single_step_) {
