@@ -60,6 +60,7 @@ foreach(asset report.html report.css report.js shared/style.css shared/elements.
   embed_text("${PROJECT_SOURCE_DIR}/app/report/html/${asset}" ${name}.inc)
 endforeach()
 add_layer(app PUBLIC runtimes PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+target_include_directories(app SYSTEM PRIVATE "${BOOST_INCLUDE_DIR}")
 set_source_files_properties(app/commands/command_line.cpp PROPERTIES COMPILE_DEFINITIONS ONNX_MEM_VERSION="${PROJECT_VERSION}")
 
 add_executable(onnx-mem app/main.cpp)

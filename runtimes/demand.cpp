@@ -4,33 +4,15 @@
 
 namespace onnx_mem {
 
-Bytes Workload::resident_bytes() const {
-  Bytes total = 0;
-  for (const Buffer& buffer : buffers) total += buffer.resident ? buffer.bytes : 0;
-  return total;
-}
-
-Bytes Workload::largest_workspace() const {
-  return workspaces.empty() ? 0 : std::ranges::max(workspaces, {}, &Buffer::bytes).bytes;
-}
-
-Bytes Workload::peak_with(const Buffers& others) const {
-  Buffers all;
-  all.reserve(buffers.size() + others.size());
-  all.insert(all.end(), buffers.begin(), buffers.end());
-  all.insert(all.end(), others.begin(), others.end());
-  return peak_of(all);
-}
-
 Requirement Demand::on(const Device& device, const Environment& environment) {
-  const Range overhead = overhead_of(device, environment, workload_.trains());
+  const Range overhead = overhead_of(device, environment, workload_.allocations().trains());
   const Bytes limit =
       std::min(device.capacity - overhead.central, scaled(device.capacity, environment.memory_share.value_or(1)));
-  return on_device(held(limit, environment), overhead, environment);
+  return on_device(held(device, limit, environment), overhead, environment);
 }
 
 Requirement Demand::at_least(const Device& device, const Environment& environment) const {
-  return on_device(least_held(), overhead_of(device, environment, workload_.trains()), environment);
+  return on_device(least_held(environment), overhead_of(device, environment, workload_.allocations().trains()), environment);
 }
 
 Requirement Demand::on_device(Requirement held, Range overhead, const Environment& environment) const {
@@ -53,16 +35,9 @@ Requirement Demand::on_device(Requirement held, Range overhead, const Environmen
 }
 
 Requirement Demand::in_one_block(Bytes size) const {
-  return {live_, size, with_margin(size) + workspace_over_peak(), size};
+  return {live(), size, with_margin(size) + workspace_over_peak(), size};
 }
 
-Bytes Demand::workspace_over_peak() const {
-  return workload_.workspaces.empty() ? 0 : workload_.peak_with(workload_.workspaces) - live_;
-}
-
-Bytes Demand::packed() {
-  if (!packed_) packed_ = pack(workload_.buffers, 0).size;
-  return *packed_;
-}
+Bytes Demand::workspace_over_peak() const { return workload_.peaks.with_workspaces - live(); }
 
 }  // namespace onnx_mem

@@ -8,16 +8,6 @@
 
 namespace onnx_mem {
 
-TensorId Graph::add(Tensor tensor) {
-  tensors.push_back(std::move(tensor));
-  return static_cast<TensorId>(tensors.size() - 1);
-}
-
-TensorId Graph::storage_of(TensorId id) const {
-  while ((*this)[id].view_of != TensorId::None) id = (*this)[id].view_of;
-  return id;
-}
-
 bool Graph::is_inside(ModuleId inner, ModuleId outer) const {
   while (inner != outer && inner != ModuleId::Root) inner = module(inner).parent;
   return inner == outer;

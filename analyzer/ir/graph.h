@@ -155,8 +155,15 @@ struct Graph : Body {
 
   Tensor& operator[](TensorId id) { return tensors[index_of(id)]; }
   const Tensor& operator[](TensorId id) const { return tensors[index_of(id)]; }
-  TensorId add(Tensor tensor);  // invalidates references to tensors
-  [[nodiscard]] TensorId storage_of(TensorId id) const;
+  // Invalidates references to tensors.
+  TensorId add(Tensor tensor) {
+    tensors.push_back(std::move(tensor));
+    return static_cast<TensorId>(tensors.size() - 1);
+  }
+  [[nodiscard]] TensorId storage_of(TensorId id) const {
+    while ((*this)[id].view_of != TensorId::None) id = (*this)[id].view_of;
+    return id;
+  }
   [[nodiscard]] const Module& module(ModuleId id) const { return file->modules[static_cast<std::size_t>(id)]; }
   [[nodiscard]] bool is_recording() const { return file->exporter == Exporter::Recorder; }
   [[nodiscard]] bool is_inside(ModuleId inner, ModuleId outer) const;  // or the same
@@ -182,7 +189,7 @@ class Wiring {
 
  private:
   std::vector<int> producers_;
-  std::vector<std::size_t> first_reader_;
+  std::vector<std::uint32_t> first_reader_;
   std::vector<int> readers_;
   std::vector<bool> outputs_;
 };

@@ -6,51 +6,27 @@
 #include <cmath>
 
 #include "analyzer/ir/error.h"
-#include "analyzer/ir/limits.h"
 
 namespace onnx_mem {
 namespace {
 
 constexpr double kBeyondInt64 = 0x1p63;
 
-[[noreturn]] void overflow() { throw Error("a size does not fit in 64 bits", "check the input size"); }
-
 }  // namespace
 
-std::int64_t checked_add(std::int64_t a, std::int64_t b) {
-  if (b > 0 ? a > INT64_MAX - b : a < INT64_MIN - b) overflow();
-  return a + b;
-}
+void throw_overflow() { throw Error("a size does not fit in 64 bits", "check the input size"); }
 
-std::int64_t checked_mul(std::int64_t a, std::int64_t b) {
-  if (std::abs(static_cast<double>(a) * static_cast<double>(b)) >= kBeyondInt64) overflow();
-  return a * b;
+void throw_bad_shape(std::span<const std::int64_t> shape) {
+  if (std::ranges::min(shape) < 0)
+    throw SizeError(fmt::format("shape {} has a negative dimension", fmt::join(shape, "x")));
+  throw Error(fmt::format("shape {} is over the limit of 2^50 elements", fmt::join(shape, "x")),
+              "check the input size");
 }
 
 std::int64_t checked_integer(double value) {
   if (value == kBeyondInt64) return INT64_MAX;  // which a double rounds up
-  if (std::isnan(value) || std::abs(value) > kBeyondInt64) overflow();
+  if (std::isnan(value) || std::abs(value) > kBeyondInt64) throw_overflow();
   return static_cast<std::int64_t>(value);
-}
-
-std::int64_t element_count(std::span<const std::int64_t> shape) {
-  // Zero is multiplied in last, so that every part of an accepted shape has a product within the limit.
-  std::int64_t count = 1;
-  bool empty = false;
-  for (const std::int64_t extent : shape) {
-    if (extent < 0) throw SizeError(fmt::format("shape {} has a negative dimension", fmt::join(shape, "x")));
-    empty = empty || extent == 0;
-    if (static_cast<double>(count) * static_cast<double>(extent) > static_cast<double>(limits::kTensorElements)) {
-      throw Error(fmt::format("shape {} is over the limit of 2^50 elements", fmt::join(shape, "x")),
-                  "check the input size");
-    }
-    count *= std::max<std::int64_t>(extent, 1);
-  }
-  return empty ? 0 : count;
-}
-
-Bytes size_of(DType dtype, std::span<const std::int64_t> shape) {
-  return ceil_div(element_count(shape) * bits_of(dtype), 8);
 }
 
 Ints contiguous_strides(const Shape& shape) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -26,7 +28,27 @@ struct Event {
   int buffer = 0;
   bool allocates = false;
 };
-std::vector<Event> events_of(std::span<const Buffer> buffers);
+
+// `buffers` have a begin and an end, and say whether they are resident.
+template <typename Range>
+std::vector<Event> events_of(const Range& buffers) {
+  int steps = 1;
+  for (const auto& buffer : buffers) steps = std::max(steps, buffer.end);
+  // A counting sort by time: the frees at a step's start come before its allocations.
+  std::vector<std::uint32_t> next((2 * static_cast<std::size_t>(steps)) + 3);
+  const auto for_each_event = [&](auto visit) {
+    for (int index = 0; index < std::ssize(buffers); ++index) {
+      if (buffers[index].resident) continue;
+      visit((2 * buffers[index].begin) + 1, Event{index, true});
+      visit(2 * buffers[index].end, Event{index, false});
+    }
+  };
+  for_each_event([&](int time, Event) { ++next[time + 1]; });
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::vector<Event> events(next.back());
+  for_each_event([&](int time, Event event) { events[next[time]++] = event; });
+  return events;
+}
 
 // What an allocator held while it served those events.
 struct Replay {

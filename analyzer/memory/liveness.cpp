@@ -20,15 +20,16 @@ void check_total(std::span<const Buffer> buffers) {
   Bytes room = limits::kTotalBytes;
   for (const Buffer& buffer : buffers) {
     room -= buffer.bytes;
-    if (room < 0) throw Error("the tensors are over the limit of 1 EiB in all", "check the input size");
+    if (room < 0) throw_over_total();
   }
 }
 
 }  // namespace
 
-Buffers find_buffers(const Graph& graph) {
+Buffers find_unsized_buffers(const Graph& graph) {
   const int steps = std::max(static_cast<int>(graph.nodes.size()), 1);
   Buffers buffers;
+  buffers.reserve(graph.tensors.size());
   std::vector<int> buffer_of(graph.tensors.size(), -1);
   const auto touch = [&](TensorId id, int step, bool writes) {
     int& index = buffer_of[index_of(id)];
@@ -38,7 +39,7 @@ Buffers find_buffers(const Graph& graph) {
       if (owned < 0) {
         owned = static_cast<int>(buffers.size());
         const bool resident = !writes || owner != id;
-        buffers.push_back({owner, resident ? 0 : step, resident ? steps : step, graph.size_of(owner), graph[owner].role,
+        buffers.push_back({owner, resident ? 0 : step, resident ? steps : step, 0, graph[owner].role,
                            resident, graph[owner].purpose});
       }
       index = owned;
@@ -52,14 +53,19 @@ Buffers find_buffers(const Graph& graph) {
   }
   for (const TensorId id : graph.outputs) touch(id, steps - 1, false);
   for (const Outside& outside : graph.outside) {
-    if (outside.use == Outside::Use::Certain) buffers.push_back(buffer_of_outside(graph, outside));
+    if (outside.use == Outside::Use::Certain)
+      buffers.push_back({outside.tensor, outside.begin, outside.end, 0, graph[outside.tensor].role});
   }
   return buffers;
 }
 
-Buffer buffer_of_outside(const Graph& graph, const Outside& outside) {
-  return {outside.tensor, outside.begin, outside.end, graph.size_of(outside.tensor), graph[outside.tensor].role};
+Buffers find_buffers(const Graph& graph) {
+  Buffers buffers = find_unsized_buffers(graph);
+  for (Buffer& buffer : buffers) buffer.bytes = graph.size_of(buffer.owner);
+  return buffers;
 }
+
+void throw_over_total() { throw Error("the tensors are over the limit of 1 EiB in all", "check the input size"); }
 
 Timeline timeline_of(std::span<const Buffer> buffers) {
   Timeline timeline;
@@ -94,22 +100,5 @@ Bytes peak_of(std::span<const Buffer> buffers) {
 }
 
 Bytes peak_of(const Graph& graph) { return peak_of(find_buffers(graph)); }
-
-std::vector<Event> events_of(std::span<const Buffer> buffers) {
-  // A counting sort by time: the frees at a step's start come before its allocations.
-  std::vector<std::size_t> next((2 * static_cast<std::size_t>(step_count(buffers))) + 3);
-  const auto for_each_event = [&](auto visit) {
-    for (int index = 0; index < std::ssize(buffers); ++index) {
-      if (buffers[index].resident) continue;
-      visit((2 * buffers[index].begin) + 1, Event{index, true});
-      visit(2 * buffers[index].end, Event{index, false});
-    }
-  };
-  for_each_event([&](int time, Event) { ++next[time + 1]; });
-  std::partial_sum(next.begin(), next.end(), next.begin());
-  std::vector<Event> events(next.back());
-  for_each_event([&](int time, Event event) { events[next[time]++] = event; });
-  return events;
-}
 
 }  // namespace onnx_mem

@@ -18,7 +18,8 @@ namespace onnx_mem {
 //
 // A view keeps its storage alive. A graph input lives until its last use, and a graph output to the end.
 Buffers find_buffers(const Graph& graph);
-Buffer buffer_of_outside(const Graph& graph, const Outside& outside);
+Buffers find_unsized_buffers(const Graph& graph);  // the same, with 0 bytes each
+[[noreturn]] void throw_over_total();              // of all buffers together
 
 using BytesByRole = std::array<Bytes, kRoleCount>;
 constexpr Bytes bytes_of(const BytesByRole& bytes, Role role) { return bytes[static_cast<std::size_t>(role)]; }

@@ -116,7 +116,7 @@ void count_recomputation(const Graph& step, Result& result) {
 
 }  // namespace
 
-Result analyze(Session& session, const Scenario& asked, Detail detail) {
+Result analyze(Session& session, const Scenario& asked, Detail detail, const Result* of_judge) {
   const Scenario scenario = calibrated(session, asked);
   Result result{.model = session.name(), .scenario = scenario, .label = scenario.label(session.native_precision())};
   result.row = scenario.as_asked().label(session.native_precision());
@@ -129,7 +129,7 @@ Result analyze(Session& session, const Scenario& asked, Detail detail) {
   result.batch = session.inputs().batch();
   result.resolution = session.inputs().resolution();
   result.tokens = session.inputs().tokens();
-  break_down(graph, estimator.demand().workload().buffers, detail, result);
+  break_down(graph, estimator.demand().workload().buffers(), detail, result);
   if (session.script() != nullptr) {
     const ScriptReport& script = result.script.emplace(report_script(session, estimator, result.timeline));
     result.label = result.row = "whole program";
@@ -139,12 +139,13 @@ Result analyze(Session& session, const Scenario& asked, Detail detail) {
     describe_model(session, graph, result);
   }
   result.details = estimator.demand().details(graph, result.timeline.peak_step);
-  if (scenario.recipe.remat != Remat::None && scenario.is_compiled()) {
+  const bool shows_plan = scenario.recipe.remat != Remat::None && detail != Detail::SafeBatches;
+  if (shows_plan && scenario.is_compiled()) {
     count_recomputation(session.build(session.batch(), planned, Stage::Step), result);
-  } else if (scenario.recipe.remat != Remat::None) {
+  } else if (shows_plan) {
     count_recomputation(graph, result);
   }
-  judge_devices(session, families, detail, result);
+  judge_devices(session, families, detail, of_judge, result);
   record_scenario(scenario, graph, result.facts);
   if (detail != Detail::Needs) weigh_alternatives(session, estimator.demand().workload().may_grow, result);
   return result;

@@ -12,12 +12,16 @@ struct Axis {
   std::int64_t step = 1;       // only its multiples are tried
   std::int64_t ceiling = 0;    // the largest
   int tries_when_refused = 1;  // how many sizes in a row may be refused before the first counts as too large
+  // Where sizes are not all checked, and `step` is 1: the nearest checked one that is at least, and one below, a size.
+  std::int64_t (*checked_from)(std::int64_t) = nullptr;
+  std::int64_t (*checked_below)(std::int64_t) = nullptr;
 };
 
-// Where the need is nearly a straight line, a search follows that instead of bisecting.
+// Where the need is nearly a straight line in a power of the size, a search follows that instead of bisecting.
 struct Slope {
   Bytes at_zero = 0;
   double first_guess = 0;
+  double power = 1;
 };
 
 // What a size needs, or nothing where the model refuses it.

@@ -35,11 +35,10 @@ std::optional<Requirement> BatchSearch::requirement_at(std::int64_t batch, const
   }
 }
 
-std::int64_t BatchSearch::search(const Device& device, double usual_share, Bytes Requirement::* end,
+std::int64_t BatchSearch::search(Axis batch, const Device& device, double usual_share, Bytes Requirement::* end,
                                  const NeedAt& need_at) {
   const Environment& environment = estimator_->environment();
   const Bytes origin = live_without_samples_ + estimator_->demand().at_least(device, environment).context;
-  Axis batch{.ceiling = kLargestBatch};
   Slope slope{origin, usual_share * ratio(device.capacity - origin, live_per_sample_)};
   if (estimator_->demand().is_nearly_ideal()) {
     const auto least_at = [&](std::int64_t size) -> std::optional<Bytes> {
@@ -56,7 +55,7 @@ std::int64_t BatchSearch::search(const Device& device, double usual_share, Bytes
 }
 
 std::int64_t BatchSearch::largest(const Device& device) {
-  return search(device, kUsualShare, &Requirement::central, [&](std::int64_t batch) {
+  return search({.ceiling = kLargestBatch}, device, kUsualShare, &Requirement::central, [&](std::int64_t batch) {
     const std::optional<Requirement> need = requirement_at(batch, device);
     return need ? std::optional(need->central) : std::nullopt;
   });
@@ -72,6 +71,8 @@ std::optional<Bytes> BatchSearch::high_end_at(std::int64_t batch, const Device& 
   hasty.takes_upper_bound = true;
   try {
     Demand& demand = estimator_->demand_at(batch);
+    const Bytes least = demand.at_least(device, estimator_->environment()).sure_on(device.capacity);
+    if (least > device.capacity) return least;
     const Bytes bound = demand.on(device, hasty).sure_on(device.capacity);
     return bound <= device.capacity ? bound : demand.on(device, estimator_->environment()).sure_on(device.capacity);
   } catch (const Error&) {
@@ -80,16 +81,21 @@ std::optional<Bytes> BatchSearch::high_end_at(std::int64_t batch, const Device& 
 }
 
 std::int64_t BatchSearch::safe(const Device& device, std::int64_t most_asked) {
-  const bool fragments = estimator_->scenario().runtime->capabilities().fragments;
   std::map<std::int64_t, std::optional<Bytes>> known;
   const auto high_at = [&](std::int64_t batch) {
-    const auto [entry, is_new] = known.try_emplace(fragments ? checked_batch_from(batch) : batch);
-    if (is_new) entry->second = high_end_at(entry->first, device);
+    const auto [entry, is_new] = known.try_emplace(batch);
+    if (is_new) entry->second = high_end_at(batch, device);
     return entry->second;
   };
-  std::int64_t safe = search(device, kSafeShare, &Requirement::high, high_at);
-  if (!fragments) return safe;
+  Axis axis{.ceiling = kLargestBatch};
+  if (!estimator_->scenario().runtime->capabilities().fragments)
+    return search(axis, device, kSafeShare, &Requirement::high, high_at);
   const double reach = estimator_->scenario().trains() ? kReachInTraining : kReachInInference;
+  axis.checked_from = checked_batch_from;
+  axis.checked_below = checked_batch_below;
+  // If a batch fits that is out of reach of the most that was asked, so do all that matter.
+  if (most_asked < kLargestBatch / 2) axis.ceiling = checked_batch_from(scaled(most_asked, reach) + 1);
+  std::int64_t safe = search(axis, device, kSafeShare, &Requirement::high, high_at);
   for (std::int64_t batch = checked_batch_below(safe); batch > 0 && ratio(safe, batch) <= reach;
        batch = checked_batch_below(batch)) {
     if (checked_batch_below(batch) < most_asked && high_at(batch) > device.capacity) safe = checked_batch_below(batch);

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <list>
+#include <map>
 
 #include "app/engine/session.h"
 #include "app/engine/trace.h"
 
 namespace onnx_mem {
 
-// The two batches that all others are solved from.
-std::array<std::int64_t, 2> anchor_batches(const Session& session);
+// The larger of the two batches that all others are solved from.
+std::int64_t far_batch(const Session& session);
 
 // An allocator's waste jumps from one batch to the next. So that a search can try them all, the high end of a large
 // batch is that of the next of 16 checked batches in each doubling. Every batch up to 64 is checked.
@@ -26,6 +26,9 @@ class Estimator {
   [[nodiscard]] const Graph& graph() const { return graph_; }
   Demand& demand() { return *demand_; }
   Requirement requirement(const Device& device);
+  // Frees the graph's nodes and tensors, which leaves room for the next. Its facts and its file stay, and so do its
+  // kernels' times if step_seconds() has been asked for them.
+  void drop_graph();
 
   [[nodiscard]] const Environment& environment() const { return scenario_.request.environment; }
 
@@ -35,7 +38,7 @@ class Estimator {
   std::optional<double> step_seconds(std::int64_t batch, const Device& device);
 
  private:
-  [[nodiscard]] Trace trace(std::int64_t batch) const;
+  Trace anchor_at(std::int64_t batch);
   const std::vector<Launch>& launches_at(std::int64_t batch);
   [[nodiscard]] Workload requested_workload() const;
   [[nodiscard]] std::unique_ptr<Demand> demand_for(Workload workload, std::int64_t batch);
@@ -44,6 +47,7 @@ class Estimator {
   Session* session_;
   Scenario scenario_;
   Graph graph_;
+  Trace trace_;  // of that graph
   struct Rival {
     std::unique_ptr<Estimator> estimator;
     bool may_be_less;  // a reading that goes against a hint or evidence only raises the high end
@@ -51,11 +55,11 @@ class Estimator {
   };
   std::vector<Rival> rivals_;
   std::unique_ptr<Demand> demand_;
-  std::optional<Trace> anchor_;  // what other batches are solved from, if it is `straight_`
-  bool straight_ = false;
-  std::map<std::int64_t, std::vector<Launch>> launches_;  // at the requested batch and the anchors
   std::optional<bool> batch_can_change_;
-  std::list<std::pair<std::int64_t, std::unique_ptr<Demand>>> recent_;
+  bool is_anchored_ = false;
+  std::optional<Trace> line_;  // what other batches are solved from; without it, each is built
+  std::map<std::int64_t, std::vector<Launch>> launches_;  // at the batches that were built
+  std::map<std::int64_t, std::unique_ptr<Demand>> demands_;
 };
 
 }  // namespace onnx_mem

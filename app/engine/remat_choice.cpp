@@ -56,7 +56,7 @@ bool is_replanned(const Recipe& recipe, const Plan& plan) {
 }
 
 Plan plan_at_limit(Session& session, const Scenario& scenario) {
-  if (scenario.recipe.remat == Remat::Blocks) return blocks_plan(session.forward(anchor_batches(session)[0], scenario));
+  if (scenario.recipe.remat == Remat::Blocks) return blocks_plan(session.forward(far_batch(session), scenario));
   const Device& device = scenario.devices.front();
   Estimator plain(session, scenario.with(Plan()));
   std::int64_t batch = BatchSearch(plain).safe(device);

@@ -80,6 +80,7 @@ struct Result {
   std::vector<DeviceResult> devices;
   std::string evidence;  // how far the verdicts have been checked
   Facts facts;
+  Facts runtime_facts;  // those of them that its runtime found
   Strings unused;  // a sentence for each option that had no effect
   std::vector<Alternative> alternatives;
   std::optional<HostReport> host;
@@ -97,11 +98,13 @@ struct Result {
   [[nodiscard]] Bytes at_peak(Role role) const { return bytes_of(timeline.by_role[timeline.peak_step], role); }
 };
 
-// SafeBatches leaves out max_batch and the shares of the peak, which tables of several scenarios do not show.
+// SafeBatches leaves out what tables of several scenarios do not show: max_batch, times, the shares of the peak and
+// what a plan recomputes.
 // Needs is for the trials of a search: it also leaves out the description of the model, and the alternatives.
 enum class Detail : std::uint8_t { Needs, Verdicts, SafeBatches, Batches, Everything };
 
-Result analyze(Session& session, const Scenario& asked, Detail detail);
+// `of_judge` is the result of the same job under the first of its judges, which then need not be asked again.
+Result analyze(Session& session, const Scenario& asked, Detail detail, const Result* of_judge = nullptr);
 // Every tensor of the file, with its place in the scenario's graph.
 std::vector<TensorRow> list_tensors(Session& session, const Scenario& scenario);
 

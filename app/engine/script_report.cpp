@@ -40,13 +40,17 @@ std::vector<ScriptReport::Holder> holders_of(const Script& script, const Sample&
 }
 
 // A script's tensors are numbered as its storages are.
-Workload after(const Sample::Change& change, Workload workload) {
-  for (Buffer& buffer : workload.buffers) {
-    if (const auto death = change.deaths.find(index_of(buffer.owner)); death != change.deaths.end())
-      buffer.end = death->second;
+Workload after(const Sample::Change& change, const Workload& workload) {
+  Allocations all = workload.allocations();
+  for (Allocations::Block& block : all.blocks) {
+    const auto death = change.deaths.find(index_of(block.owner));
+    if (block.use == Use::Certain && death != change.deaths.end()) block.end = death->second;
   }
-  std::erase_if(workload.buffers, [](const Buffer& buffer) { return buffer.begin == buffer.end; });
-  return workload;
+  std::erase_if(all.blocks, [](const Allocations::Block& block) { return block.begin == block.end; });
+  Workload changed(std::make_shared<const Schedule>(std::move(all)), workload.sizes);
+  changed.may_grow = workload.may_grow;
+  changed.may_shrink = workload.may_shrink;
+  return changed;
 }
 
 }  // namespace
@@ -64,7 +68,7 @@ ScriptReport report_script(const Session& session, Estimator& estimator, const T
                       .trainable_parameters = sample.trainable_parameters,
                       .splits_batch = script.splits_batch,
                       .turns = turns_of(sample, timeline),
-                      .holders = holders_of(script, sample, workload.buffers, peak)};
+                      .holders = holders_of(script, sample, workload.buffers(), peak)};
   if (const auto& growth = sample.growth; growth && growth->bytes_per_step > 0) {
     report.growth = {growth->bytes_per_step, script.sites[growth->site], growth->steps};
     if (const Bytes excess = estimator.requirement(device).central - device.capacity; excess > 0)

@@ -62,6 +62,7 @@ void Session::resize(SizeRequest size) {
   size_ = std::move(size);
   store_ = std::make_shared<Store>();
   cache_.clear();
+  forward_.reset();
 }
 
 std::shared_ptr<const Pretrained> Session::pretrained() const {
@@ -160,22 +161,27 @@ Graph Session::build_forward(std::int64_t batch, const Scenario& scenario, std::
   return run_passes(std::move(graph), passes, verifies_);
 }
 
-const Graph& Session::forward(std::int64_t batch, const Scenario& scenario) {
-  ForwardKey key{scenario.runtime, scenario.recipe, scenario.devices.front().id};
+Session::ForwardKey Session::key_of(std::int64_t batch, const Scenario& scenario) {
+  ForwardKey key{batch, scenario.runtime, scenario.recipe, scenario.devices.front().id};
   key.recipe.plan.clear();
-  auto& kept = recent(batch).forward;
-  if (kept && kept->first == key) return *kept->second;
+  return key;
+}
+
+const Graph& Session::forward(std::int64_t batch, const Scenario& scenario) {
+  ForwardKey key = key_of(batch, scenario);
+  if (forward_ && forward_->first == key) return *forward_->second;
+  forward_.reset();
   const Passes passes = scenario.pipeline();
   Graph graph = build_forward(batch, scenario, {passes.begin(), end_of(passes, Stage::Forward)});
-  return *kept.emplace(std::move(key), std::make_shared<const Graph>(std::move(graph))).second;
+  return *forward_.emplace(std::move(key), std::make_shared<const Graph>(std::move(graph))).second;
 }
 
 Graph Session::build(std::int64_t batch, const Scenario& scenario, Stage last) {
   const Passes passes = scenario.pipeline();
-  const bool tries_plans = scenario.recipe.remat != Remat::None || scenario.runtime->capabilities().recomputes_unasked;
-  if (!scenario.trains() || !tries_plans || batch != this->batch())
-    return build_forward(batch, scenario, {passes.begin(), end_of(passes, last)});
-  return run_passes(forward(batch, scenario), {end_of(passes, Stage::Forward), end_of(passes, last)}, verifies_);
+  if (forward_ && forward_->first == key_of(batch, scenario))
+    return run_passes(*forward_->second, {end_of(passes, Stage::Forward), end_of(passes, last)}, verifies_);
+  forward_.reset();
+  return build_forward(batch, scenario, {passes.begin(), end_of(passes, last)});
 }
 
 }  // namespace onnx_mem

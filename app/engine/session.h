@@ -46,7 +46,7 @@ class Session {
   const Graph& recovered(std::int64_t batch, const RecoverOptions& options);
   // The scenario's graph as far as a stage. After the last, its liveness is the answer.
   Graph build(std::int64_t batch, const Scenario& scenario, Stage last = Stage::Compiled);
-  // The first stage, which is kept since every plan starts from it. Valid until the next call.
+  // The first stage, which is kept since every plan starts from it. Valid until another graph is asked for.
   const Graph& forward(std::int64_t batch, const Scenario& scenario);
 
  private:
@@ -55,6 +55,7 @@ class Session {
     Shaper shaper{*model};
   };
   struct ForwardKey {
+    std::int64_t batch;
     const Runtime* runtime;
     Recipe recipe;
     std::string device;
@@ -70,13 +71,13 @@ class Session {
   struct Recent {
     std::int64_t batch;
     std::shared_ptr<Sized> sized;
-    std::optional<std::pair<ForwardKey, std::shared_ptr<const Graph>>> forward;
   };
   // What any copy still holds, by batch.
   struct Store {
     std::mutex mutex;
     std::map<std::int64_t, std::weak_ptr<Sized>> sized;
   };
+  static ForwardKey key_of(std::int64_t batch, const Scenario& scenario);
   void load(const Sources& sources);
   [[nodiscard]] std::string commonest_precision() const;
   Recent& recent(std::int64_t batch);
@@ -91,6 +92,7 @@ class Session {
   std::string native_precision_;
   std::shared_ptr<Store> store_;
   std::list<Recent> cache_;
+  std::optional<std::pair<ForwardKey, std::shared_ptr<const Graph>>> forward_;
 #ifdef NDEBUG
   bool verifies_ = false;
 #else

@@ -1,5 +1,8 @@
 #include "app/engine/trace.h"
 
+#include <boost/container_hash/hash.hpp>
+#include <boost/unordered/unordered_flat_map.hpp>
+
 #include <algorithm>
 
 namespace onnx_mem {
@@ -15,122 +18,152 @@ Bytes workspace_of(const Graph& graph, const Node& node) {
   return checked_add(input.bytes(), graph[node.outputs[0]].bytes());
 }
 
-void add_kernel_memory(const Graph& graph, const Runtime& runtime, Workload& workload) {
-  for (int step = 0; step < std::ssize(graph.nodes); ++step) {
-    const Node& node = graph.nodes[step];
-    const bool is_gradient = node.op == OpId::Gradient && is_convolution(node.underlying) && node.forward_step >= 0 &&
-                             node.forward_step < step;
-    if (const Bytes bytes = workspace_of(graph, is_gradient ? graph.nodes[node.forward_step] : node); bytes > 0)
-      workload.workspaces.push_back({.begin = step, .end = step + 1, .bytes = bytes});
-    if (const auto size = runtime.scratch_of(graph, node))
-      workload.scratch.push_back(
-          {.begin = step, .end = step + 1, .bytes = scaled(graph.size_of(size->tensor), size->share)});
-  }
-}
-
-void add_outside(const Graph& graph, Workload& workload) {
-  for (const Outside& outside : graph.outside) {
-    const Buffer buffer = buffer_of_outside(graph, outside);
-    if (outside.use == Outside::Use::Possible) workload.possible.push_back(buffer);
-    if (outside.use == Outside::Use::Scratch) workload.scratch.push_back(buffer);
-    if (outside.use == Outside::Use::Workspace) workload.workspaces.push_back(buffer);
-  }
+bool is_same_but_for_size(const Allocations::Block& one, const Allocations::Block& other) {
+  const auto place = [](const Allocations::Block& block) {
+    return std::tie(block.begin, block.end, block.role, block.resident, block.purpose, block.use);
+  };
+  return place(one) == place(other);
 }
 
 }  // namespace
 
-Trace::Trace(const Graph& graph, const Runtime& runtime, std::int64_t batch)
-    : runtime_(&runtime),
-      batch_(batch),
-      workload_{.buffers = find_buffers(graph),
-                .input_count = graph.inputs.size(),
-                .is_whole_program = graph.file->script != nullptr,
-                .particulars = graph.particulars} {
-  const auto update = std::ranges::find(graph.nodes, Phase::Optimizer, &Node::phase);
-  if (update != graph.nodes.end()) workload_.optimizer_step = static_cast<int>(update - graph.nodes.begin());
-  add_kernel_memory(graph, runtime, workload_);
-  add_outside(graph, workload_);
-  for (List& list : lists_) {
-    list.arrays.reserve((workload_.*list.buffers).size());
-    for (const Buffer& buffer : workload_.*list.buffers) {
-      const Tensor* tensor = buffer.owner != TensorId::None ? &graph[buffer.owner] : nullptr;
-      list.arrays.push_back(
-          tensor != nullptr && tensor->kind == Kind::Tensor
-              ? Array{tensor->dtype, tensor->shape, tensor->layout}
-              : Array{DType::UInt8, {tensor != nullptr ? tensor->bytes() : buffer.bytes}, Layout::LastAxes});
+// Lists a graph's blocks, and groups those of one type, shape and use.
+class Trace::Collector {
+ public:
+  Collector(const Graph& graph, Trace& trace) : graph_(&graph), trace_(&trace) {}
+
+  Allocations run() {
+    const Graph& graph = *graph_;
+    const Buffers buffers = find_unsized_buffers(graph);
+    all_.blocks.reserve(buffers.size() + (graph.nodes.size() / 2));
+    for (const Buffer& buffer : buffers) add(buffer, Use::Certain);
+    add_kernel_memory();
+    for (const Outside& outside : graph.outside) {
+      if (outside.use != Use::Certain)
+        add({outside.tensor, outside.begin, outside.end, 0, graph[outside.tensor].role}, outside.use);
+    }
+    all_.input_count = graph.inputs.size();
+    all_.is_whole_program = graph.file->script != nullptr;
+    all_.particulars = graph.particulars;
+    return std::move(all_);
+  }
+
+ private:
+  void add_kernel_memory() {
+    const Graph& graph = *graph_;
+    for (int step = 0; step < std::ssize(graph.nodes); ++step) {
+      const Node& node = graph.nodes[step];
+      if (node.phase == Phase::Optimizer) all_.optimizer_step = std::min(all_.optimizer_step, step);
+      const bool is_gradient = node.op == OpId::Gradient && is_convolution(node.underlying) && node.forward_step >= 0 &&
+                               node.forward_step < step;
+      if (const Bytes bytes = workspace_of(graph, is_gradient ? graph.nodes[node.forward_step] : node); bytes > 0)
+        add({.begin = step, .end = step + 1, .bytes = bytes}, Use::Workspace);
+      if (const auto size = trace_->runtime_->scratch_of(graph, node))
+        add({.begin = step, .end = step + 1, .bytes = scaled(graph.size_of(size->tensor), size->share)}, Use::Scratch);
     }
   }
-  workload_.most_elements = most_elements(workload_.buffers);
-}
 
-std::int64_t Trace::most_elements(const Buffers& buffers) const {
-  std::int64_t most = 0;
-  for (std::size_t index = 0; index < buffers.size(); ++index) {
-    const Buffer& buffer = buffers[index];
-    if (buffer.resident || buffer.purpose == Purpose::Scratch || buffer.bytes <= most) continue;
-    most = std::max(most, buffer.bytes / std::max(bits_of(lists_.front().arrays[index].dtype) / 8, 1));
+  void add(const Buffer& buffer, Use use) {
+    const Tensor* tensor = buffer.owner != TensorId::None ? &(*graph_)[buffer.owner] : nullptr;
+    const int group = tensor != nullptr && tensor->kind == Kind::Tensor
+                          ? group_of(tensor->dtype, tensor->layout, tensor->shape, use)
+                          : group_of(DType::UInt8, Layout::LastAxes, {tensor ? tensor->bytes() : buffer.bytes}, use);
+    if (use == Use::Certain && !buffer.resident && buffer.purpose != Purpose::Scratch)
+      trace_->arrays_[group].is_indexed = true;
+    all_.blocks.push_back(
+        {buffer.owner, buffer.begin, buffer.end, group, buffer.role, buffer.resident, buffer.purpose, use});
   }
-  return most;
-}
 
-bool Trace::learn_growth(const Trace& other) {
-  for (std::size_t index = 0; index < lists_.size(); ++index) {
-    if (!learn_growth(lists_[index], other, other.lists_[index])) return false;
-  }
-  return true;
-}
-
-bool Trace::learn_growth(List& list, const Trace& other, const List& others) const {
-  const Buffers& near = workload_.*list.buffers;
-  const Buffers& far = other.workload_.*list.buffers;
-  const auto range = [](const Buffer& buffer) { return std::pair(buffer.begin, buffer.end); };
-  if (!std::ranges::equal(near, far, {}, range, range)) return false;
-  const std::int64_t distance = other.batch_ - batch_;
-  for (std::size_t index = 0; index < list.arrays.size(); ++index) {
-    const Array& array = list.arrays[index];
-    Shape growth = others.arrays[index].shape;
-    if (growth == array.shape) continue;
-    if (growth.size() != array.shape.size()) return false;
-    int growing_axes = 0;
-    for (std::size_t axis = 0; axis < growth.size(); ++axis) {
-      growth[axis] -= array.shape[axis];
-      if (growth[axis] < 0 || growth[axis] % distance != 0) return false;
-      growth[axis] /= distance;
-      // A size that grows faster than the batch, as with every pair of samples, would come out negative at batch 1.
-      if (growth[axis] * (batch_ - 1) > array.shape[axis]) return false;
-      growing_axes += growth[axis] > 0 ? 1 : 0;
+  int group_of(DType dtype, Layout layout, const Shape& shape, Use use) {
+    std::vector<Array>& arrays = trace_->arrays_;
+    std::size_t hash = boost::hash_value(std::tuple(dtype, layout, use));
+    boost::hash_range(hash, shape.begin(), shape.end());
+    // Two kinds with one hash are rare, and the second takes the next free one.
+    for (;; ++hash) {
+      const auto [entry, is_new] = groups_.try_emplace(hash, static_cast<int>(arrays.size()));
+      const int group = entry->second;
+      if (is_new) {
+        const Array& array = arrays.emplace_back(Array{dtype, layout, shape});
+        all_.groups.push_back({use, trace_->size_of(array, trace_->batch_)});
+      }
+      const Array& array = arrays[group];
+      if (array.dtype == dtype && array.layout == layout && array.shape == shape && all_.groups[group].use == use)
+        return group;
     }
-    const bool straight = growing_axes == 1 && !runtime_->capabilities().pads_tensors && bits_of(array.dtype) >= 8;
-    list.growths.push_back({index, growth, straight ? (far[index].bytes - near[index].bytes) / distance : 0});
   }
-  return true;
+
+  const Graph* graph_;
+  Trace* trace_;
+  Allocations all_;
+  boost::unordered_flat_map<std::size_t, int> groups_;  // by hash
+};
+
+Trace::Trace(const Graph& graph, const Runtime& runtime, std::int64_t batch) : Trace(runtime, batch) {
+  schedule_ = std::make_shared<const Schedule>(Collector(graph, *this).run());
+}
+
+std::optional<Shape> Trace::growth_of(const Shape& near, const Shape& far, std::int64_t distance) const {
+  if (near == far) return Shape();
+  if (near.size() != far.size()) return std::nullopt;
+  Shape growth(near.size());
+  for (std::size_t axis = 0; axis < near.size(); ++axis) {
+    if (far[axis] < near[axis] || (far[axis] - near[axis]) % distance != 0) return std::nullopt;
+    growth[axis] = (far[axis] - near[axis]) / distance;
+    // A size that grows faster than the batch, as with every pair of samples, would be negative at a smaller batch.
+    if (growth[axis] * std::max<std::int64_t>(batch_ - 1, 1) > near[axis]) return std::nullopt;
+  }
+  return growth;
+}
+
+std::optional<Trace> Trace::growing_to(const Trace& far) const {
+  const std::vector<Allocations::Block>& others = far.schedule_->allocations().blocks;
+  if (!std::ranges::equal(schedule_->allocations().blocks, others, is_same_but_for_size)) return std::nullopt;
+  Trace line(*runtime_, batch_);
+  Allocations all = schedule_->allocations();
+  const std::vector<Allocations::Group> near_groups = std::exchange(all.groups, {});
+  // Blocks that have one shape at this batch may have several at the other.
+  boost::unordered_flat_map<std::pair<int, int>, int> groups;
+  for (std::size_t index = 0; index < others.size(); ++index) {
+    int& group = all.blocks[index].group;
+    const auto [entry, is_new] = groups.try_emplace({group, others[index].group}, static_cast<int>(all.groups.size()));
+    if (is_new) {
+      const Array& larger = far.arrays_[others[index].group];
+      std::optional<Shape> growth = growth_of(arrays_[group].shape, larger.shape, far.batch_ - batch_);
+      if (!growth) return std::nullopt;
+      all.groups.push_back({near_groups[group].use, growth->empty() ? near_groups[group].fixed : std::nullopt});
+      line.arrays_.emplace_back(arrays_[group]).per_sample = std::move(*growth);
+      line.arrays_.back().is_indexed = arrays_[group].is_indexed && larger.is_indexed;
+    }
+    group = entry->second;
+  }
+  line.schedule_ = std::make_shared<const Schedule>(std::move(all));
+  return line;
+}
+
+Bytes Trace::size_of(const Array& array, std::int64_t batch) const {
+  Tensor tensor;
+  tensor.dtype = array.dtype;
+  tensor.layout = array.layout;
+  tensor.shape = array.shape;
+  for (std::size_t axis = 0; axis < array.per_sample.size(); ++axis)
+    tensor.shape[axis] = checked_add(array.shape[axis], checked_mul(array.per_sample[axis], batch - batch_));
+  return runtime_->size_of(tensor);
 }
 
 Workload Trace::at(std::int64_t batch) const {
-  Workload workload = workload_;
-  for (const List& list : lists_) grow(list, batch, workload.*list.buffers);
-  workload.most_elements = most_elements(workload.buffers);
-  return workload;
-}
-
-void Trace::grow(const List& list, std::int64_t batch, Buffers& buffers) const {
-  const auto grown = [&](std::int64_t size, std::int64_t per_sample) {
-    return std::max<std::int64_t>(checked_add(size, checked_mul(per_sample, batch - batch_)), 0);
-  };
-  Tensor tensor;
-  for (const Growth& growth : list.growths) {
-    Bytes& bytes = buffers[growth.buffer].bytes;
-    if (growth.bytes_per_sample > 0) {
-      bytes = grown(bytes, growth.bytes_per_sample);
-      continue;
-    }
-    const Array& array = list.arrays[growth.buffer];
-    tensor.dtype = array.dtype;
-    tensor.layout = array.layout;
-    tensor.shape = array.shape;
-    std::ranges::transform(array.shape, growth.per_sample, tensor.shape.begin(), grown);
-    bytes = runtime_->size_of(tensor);
+  const std::vector<Allocations::Group>& groups = schedule_->allocations().groups;
+  Sizes sizes(groups.size());
+  std::int64_t most_elements = 0;
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    const Array& array = arrays_[group];
+    const std::optional<Bytes> fixed = groups[group].fixed;
+    sizes[group] = fixed ? *fixed : size_of(array, batch);
+    if (array.is_indexed && sizes[group] > most_elements)
+      most_elements = std::max(most_elements, sizes[group] / std::max(bits_of(array.dtype) / 8, 1));
   }
+  Workload workload(schedule_, std::move(sizes));
+  workload.most_elements = most_elements;
+  return workload;
 }
 
 }  // namespace onnx_mem

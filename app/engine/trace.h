@@ -1,48 +1,38 @@
 #pragma once
 
-#include <array>
-
 #include "runtimes/runtime.h"
 
 namespace onnx_mem {
 
-// A graph's buffers with their shapes. Two traces of one graph give its workload at any batch size.
+// A graph's allocations, with the shape of each group. Two traces of one graph give its workload at any batch size.
 class Trace {
  public:
   Trace(const Graph& graph, const Runtime& runtime, std::int64_t batch);
 
-  [[nodiscard]] const Workload& workload() const { return workload_; }
-  // Learns how each dimension grows with the batch. False unless `other` has the same buffers, and all growth is even.
-  bool learn_growth(const Trace& other);
-  [[nodiscard]] Workload at(std::int64_t batch) const;
+  // A trace that knows how each dimension grows with the batch. Nothing, unless `far` has the same blocks and all
+  // growth is even.
+  [[nodiscard]] std::optional<Trace> growing_to(const Trace& far) const;
+  [[nodiscard]] std::int64_t batch() const { return batch_; }
+  [[nodiscard]] Workload at(std::int64_t batch) const;  // another batch than its own needs a trace that grows
 
  private:
   struct Array {
-    DType dtype;
+    DType dtype = DType::UInt8;
+    Layout layout = Layout::LastAxes;
     Shape shape;
-    Layout layout;
+    Shape per_sample;         // empty if it does not grow
+    bool is_indexed = false;  // a kernel addresses its elements, and it is not resident
   };
-  struct Growth {
-    std::size_t buffer;
-    Shape per_sample;
-    Bytes bytes_per_sample;  // 0 where the size is not a straight line
-  };
-  // One of a workload's lists of buffers.
-  struct List {
-    Buffers Workload::* buffers;
-    std::vector<Array> arrays;  // of each buffer
-    std::vector<Growth> growths;
-  };
+  class Collector;
 
-  bool learn_growth(List& list, const Trace& other, const List& others) const;
-  void grow(const List& list, std::int64_t batch, Buffers& buffers) const;
-  [[nodiscard]] std::int64_t most_elements(const Buffers& buffers) const;
+  Trace(const Runtime& runtime, std::int64_t batch) : runtime_(&runtime), batch_(batch) {}
+  [[nodiscard]] std::optional<Shape> growth_of(const Shape& near, const Shape& far, std::int64_t distance) const;
+  [[nodiscard]] Bytes size_of(const Array& array, std::int64_t batch) const;
 
   const Runtime* runtime_;
   std::int64_t batch_;
-  Workload workload_;
-  std::array<List, 4> lists_{
-      {{&Workload::buffers}, {&Workload::possible}, {&Workload::scratch}, {&Workload::workspaces}}};
+  std::vector<Array> arrays_;  // by group
+  std::shared_ptr<const Schedule> schedule_;
 };
 
 }  // namespace onnx_mem

@@ -12,6 +12,13 @@ namespace {
 
 using DeviceResults = std::vector<DeviceResult>;
 
+// What one runtime says.
+struct Judgement {
+  DeviceResults fits;
+  Facts facts;
+  std::optional<Process> process;
+};
+
 std::string missing_precision(Precision precision, const Device& device, const std::string& native) {
   std::string needed(precision == Precision::Native && !device.tpu ? native : word_of(precision));
   if (precision == Precision::Amp || precision == Precision::Int4) needed = device.tpu ? "bf16" : "fp16";
@@ -64,33 +71,39 @@ void find_replanned_batches(Session& session, Scenario scenario, Detail detail, 
 // The cuts of a graph without blocks can differ only at a batch of 1, which makes views of some copies.
 bool is_searched_with_other_plan(Session& session, Estimator& estimator) {
   const Scenario& scenario = estimator.scenario();
-  return is_replanned(scenario.recipe, scenario.recipe.plan) &&
-         (scenario.recipe.remat != Remat::Blocks || plan_at_limit(session, scenario) != scenario.recipe.plan);
+  if (!is_replanned(scenario.recipe, scenario.recipe.plan)) return false;
+  return scenario.recipe.remat != Remat::Blocks ||
+         (session.batch() == 1 && plan_at_limit(session, scenario) != scenario.recipe.plan);
 }
 
 // `earlier` are the results of another runtime that has to hold too, if any.
-DeviceResults judge(Session& session, const Scenario& scenario, Families& families, Detail detail, Facts& facts,
-                    const DeviceResults& earlier = {}) {
-  const Recipe& recipe = scenario.recipe;
-  DeviceResults fits(scenario.devices.size());
+Judgement judge(Session& session, const Scenario& scenario, Families& families, Detail detail,
+                const DeviceResults& earlier = {}) {
+  Judgement judged{.fits = DeviceResults(scenario.devices.size())};
+  for (auto& [members, estimator] : families) {
+    for (const std::size_t index : members) {
+      DeviceResult& fit = judged.fits[index] = {.device = scenario.devices[index], .peak = estimator.demand().live()};
+      fit.runtime = scenario.runtime->capabilities().name;
+      if (detail != Detail::SafeBatches) fit.step_seconds = estimator.step_seconds(session.batch(), fit.device);
+    }
+    judged.facts.record(estimator.graph().facts);
+    estimator.drop_graph();
+  }
   for (auto& [members, estimator] : families) {
     const bool searches = detail > Detail::Verdicts && estimator.batch_can_change();
     const bool replans = searches && is_searched_with_other_plan(session, estimator);
     std::optional<BatchSearch> search;
     if (searches && !replans) search.emplace(estimator);
     for (const std::size_t index : members) {
-      const Device& device = scenario.devices[index];
-      DeviceResult& fit = fits[index] = {device, estimator.requirement(device), estimator.demand().live()};
-      fit.runtime = scenario.runtime->capabilities().name;
-      if (detail != Detail::SafeBatches) fit.step_seconds = estimator.step_seconds(session.batch(), device);
+      DeviceResult& fit = judged.fits[index];
+      fit.need = estimator.requirement(fit.device);
       if (!earlier.empty() && searches) fit.safe_batch = earlier[index].safe_batch;
       if (search) find_batches(*search, detail, fit);
       if (replans) find_replanned_batches(session, scenario, detail, fit);
     }
-    facts.record(estimator.graph().facts);
   }
-  facts.record(scenario.runtime->caveat(recipe, scenario.request.environment));
-  return fits;
+  judged.facts.record(scenario.runtime->caveat(scenario.recipe, scenario.request.environment));
+  return judged;
 }
 
 // "Fits" must hold in both runtimes, and so must "no".
@@ -124,8 +137,18 @@ bool is_for_deployment_only(const Graph& graph, Precision precision) {
          });
 }
 
+Judgement judge_in(Session& session, const Scenario& scenario, Detail detail, const DeviceResults& earlier) {
+  Families families = families_of(session, scenario);
+  Estimator& first = families.front().estimator;
+  const bool is_host = scenario.devices.front().cpu;
+  const std::optional<Process> process = is_host ? first.demand().details(first.graph(), 0).process : std::nullopt;
+  Judgement judged = judge(session, scenario, families, detail, earlier);
+  judged.process = process;
+  return judged;
+}
+
 // The verdicts of the runtimes that really run the model. The peak stays that of the file's own graph.
-DeviceResults judge_deployed(Session& session, Detail detail, Result& result) {
+DeviceResults judge_deployed(Session& session, Detail detail, const Result* of_judge, Result& result) {
   DeviceResults fits;
   Strings names;
   for (const Runtime* runtime : result.scenario.judges) {
@@ -134,14 +157,15 @@ DeviceResults judge_deployed(Session& session, Detail detail, Result& result) {
       continue;
     Scenario scenario = result.scenario;
     scenario.runtime = runtime;
-    Families families = families_of(session, scenario);
-    const DeviceResults judged = judge(session, scenario, families, detail, result.facts, fits);
+    const bool is_known = of_judge != nullptr && of_judge->scenario.runtime == runtime;
+    const Judgement judged = is_known ? Judgement{of_judge->devices, of_judge->runtime_facts, of_judge->details.process}
+                                      : judge_in(session, scenario, detail, fits);
+    result.facts.record(judged.facts);
     if (fits.empty()) {
-      fits = judged;
-      Estimator& first = families.front().estimator;
-      result.details.process = first.demand().details(first.graph(), 0).process;
+      fits = judged.fits;
+      result.details.process = judged.process;
     } else {
-      for (std::size_t index = 0; index < fits.size(); ++index) take_worse(fits[index], judged[index]);
+      for (std::size_t index = 0; index < fits.size(); ++index) take_worse(fits[index], judged.fits[index]);
     }
     names.emplace_back(can.name);
     result.evidence += fmt::format("{}{}: {}", result.evidence.empty() ? "" : ". ", can.name, can.evidence);
@@ -174,13 +198,17 @@ Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt
   return families;
 }
 
-void judge_devices(Session& session, Families& families, Detail detail, Result& result) {
+void judge_devices(Session& session, Families& families, Detail detail, const Result* of_judge, Result& result) {
   const Scenario& scenario = result.scenario;
   if (scenario.judges.empty()) {
-    result.devices = judge(session, scenario, families, detail, result.facts);
+    Judgement judged = judge(session, scenario, families, detail);
+    result.devices = std::move(judged.fits);
+    result.facts.record(judged.facts);
+    result.runtime_facts = std::move(judged.facts);
     result.evidence = scenario.runtime->capabilities().evidence;
   } else {
-    result.devices = judge_deployed(session, detail, result);
+    for (Family& family : families) family.estimator.drop_graph();
+    result.devices = judge_deployed(session, detail, of_judge, result);
   }
   for (DeviceResult& fit : result.devices) {
     fit.verdict = fit.need.verdict(fit.device.capacity);

@@ -15,7 +15,7 @@ using Families = std::list<Family>;
 // The first has the first device.
 Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt = Estimator::Doubt::Covered);
 
-// Gives a result its devices, and the facts that their verdicts rest on.
-void judge_devices(Session& session, Families& families, Detail detail, Result& result);
+// Gives a result its devices, and the facts that their verdicts rest on. The families lose their graphs.
+void judge_devices(Session& session, Families& families, Detail detail, const Result* of_judge, Result& result);
 
 }  // namespace onnx_mem

@@ -19,23 +19,52 @@ struct Outcome {
   std::exception_ptr failure;
 };
 
-Outcome run(Session& session, const Job& job) {
+Outcome run(Session& session, const Job& job, const Result* of_judge) {
   try {
     if (job.scenario.request.size.decodes == session.size().decodes)
-      return {analyze(session, job.scenario, job.detail)};
+      return {analyze(session, job.scenario, job.detail, of_judge)};
     Session resized = session;
     resized.resize(job.scenario.request.size);
-    return {analyze(resized, job.scenario, job.detail)};
+    return {analyze(resized, job.scenario, job.detail, of_judge)};
   } catch (const Error&) {
     return {.failure = job.is_optional ? nullptr : std::current_exception()};
   }
 }
 
-// Every job needs the same two further batches. A thread makes one, so that none waits while another makes both.
-void prepare_anchor(Session& session, const Job& job, std::size_t worker) {
+// Whether `judge` is the same job under the first runtime that gives its verdicts.
+bool is_first_judge_of(const Job& job, const Job& judge) {
+  const Scenario& one = job.scenario;
+  const Scenario& other = judge.scenario;
+  return !one.judges.empty() && one.judges.front() == other.runtime && one.recipe == other.recipe &&
+         job.detail == judge.detail && one.request.size == other.request.size &&
+         std::ranges::equal(one.devices, other.devices, {}, &Device::id, &Device::id);
+}
+
+// A job, and one whose result it uses. They run on one thread.
+struct Task {
+  std::size_t job = 0;
+  std::optional<std::size_t> judge;
+};
+
+std::vector<Task> tasks_of(const std::vector<Job>& jobs) {
+  std::vector<Task> tasks;
+  for (std::size_t index = 0; index < jobs.size(); ++index) {
+    const auto judged = std::ranges::find_if(
+        tasks, [&](const Task& task) { return !task.judge && is_first_judge_of(jobs[task.job], jobs[index]); });
+    if (judged != tasks.end()) {
+      judged->judge = index;
+    } else {
+      tasks.push_back({index});
+    }
+  }
+  return tasks;
+}
+
+// Every job needs the same further batch. One thread makes it while the others start.
+void prepare_anchor(Session& session, const Job& job) {
   if (!session.inputs().batch() || job.detail <= Detail::Verdicts) return;
   try {
-    const std::int64_t batch = anchor_batches(session)[worker % 2];
+    const std::int64_t batch = far_batch(session);
     session.shaped(batch);
     if (job.scenario.runtime->capabilities().runs_framework) session.recovered(batch, job.scenario.recipe.recovery);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the jobs find that the model refuses other batches
@@ -46,15 +75,24 @@ void prepare_anchor(Session& session, const Job& job, std::size_t worker) {
 
 std::vector<Result> analyze_all(Session& session, const std::vector<Job>& jobs, std::size_t threads) {
   if (threads == 0) threads = std::min<std::size_t>(platform::thread_count(), kMostThreads);
-  threads = std::min(threads, jobs.size());
+  const std::vector<Task> tasks = tasks_of(jobs);
+  threads = std::min(threads, tasks.size());
   session.shaped(session.batch());
   std::vector<Outcome> outcomes(jobs.size());
-  std::atomic<std::ptrdiff_t> left = std::ssize(jobs);
-  // The later rows take longest, so they start first.
+  // The longest start first: the first task, which has judges, and then the others from the last.
+  std::atomic<std::ptrdiff_t> left = std::ssize(tasks);
   const auto work = [&](Session& own, std::size_t worker) {
     if (worker > 0) platform::prepare_thread();
-    if (threads > 1) prepare_anchor(own, jobs.back(), worker);
-    for (std::ptrdiff_t index = --left; index >= 0; index = --left) outcomes[index] = run(own, jobs[index]);
+    if (worker == 1) prepare_anchor(own, jobs.back());
+    for (std::ptrdiff_t index = --left; index >= 0; index = --left) {
+      const auto [job, judge] = tasks[(index + 1) % std::ssize(tasks)];
+      const Result* of_judge = nullptr;
+      if (judge) {
+        Outcome& outcome = outcomes[*judge] = run(own, jobs[*judge], nullptr);
+        if (outcome.result) of_judge = &*outcome.result;
+      }
+      outcomes[job] = run(own, jobs[job], of_judge);
+    }
   };
   std::vector<std::future<void>> helpers;
   for (std::size_t worker = 1; worker < threads; ++worker)

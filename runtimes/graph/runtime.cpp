@@ -19,13 +19,16 @@ class GraphDemand : public Demand {
 
   [[nodiscard]] bool is_nearly_ideal() const override { return true; }
   Details details(const Graph& /*graph*/, int /*peak_step*/) override {
-    return {.packing = pack(workload().buffers, kPackingWork)};
+    return {.packing = pack(workload().buffers(), kPackingWork)};
   }
 
  private:
-  Requirement held(Bytes /*limit*/, const Environment& /*environment*/) override {
-    return in_one_block(workload().resident_bytes() + packed());
+  Requirement held(const Device& /*device*/, Bytes /*limit*/, const Environment& /*environment*/) override {
+    if (!packed_) packed_ = pack(workload().buffers(), 0).size;
+    return in_one_block(workload().peaks.resident + *packed_);
   }
+
+  std::optional<Bytes> packed_;  // the size of an arena for all that is not resident
 };
 
 class GraphRuntime : public Runtime {

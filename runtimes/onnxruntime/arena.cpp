@@ -104,28 +104,29 @@ Bytes BfcArena::least_limit() const {
   return regions_.empty() ? 0 : reserved() - regions_.back().size + regions_.back().touched;
 }
 
-Runs::Runs(std::span<const Buffer> buffers, bool uses_pattern)
-    : buffers_(buffers), uses_pattern_(uses_pattern), events_(events_of(buffers)), blocks_(buffers.size()) {
-  for (const Event event : events_) {
-    if (buffers[event.buffer].purpose != Purpose::Result) unplanned_.push_back(event);
+RunCalls::RunCalls(std::span<const Allocations::Block> blocks) : buffer_count(blocks.size()) {
+  const std::vector<Event> events = events_of(blocks);
+  all.reserve(events.size());
+  for (const Event event : events) {
+    const Allocations::Block& block = blocks[event.buffer];
+    all.push_back({block.group, event.buffer, event.allocates, block.purpose});
+    if (block.purpose != Purpose::Result) unplanned.push_back(all.back());
   }
 }
 
-Bytes Runs::pattern_bytes() {
-  if (pattern_) return *pattern_;
+Bytes pattern_bytes(const RunCalls& calls, const Sizes& sizes) {
   Pattern pattern;
-  std::vector<Bytes> offsets(buffers_.size());
-  for (const Event event : events_) {
-    const Buffer& buffer = buffers_[event.buffer];
-    if (buffer.purpose != Purpose::Result || buffer.bytes == 0) continue;
-    const Bytes size = round_up(buffer.bytes, kPatternAlignment);
-    if (event.allocates) {
-      offsets[event.buffer] = pattern.place(size);
+  std::vector<Bytes> offsets(calls.buffer_count);
+  for (const RunCalls::Call& call : calls.all) {
+    if (call.purpose != Purpose::Result || sizes[call.group] == 0) continue;
+    const Bytes size = round_up(sizes[call.group], kPatternAlignment);
+    if (call.allocates) {
+      offsets[call.buffer] = pattern.place(size);
     } else {
-      pattern.free(offsets[event.buffer], size);
+      pattern.free(offsets[call.buffer], size);
     }
   }
-  return pattern_.emplace(pattern.size());
+  return pattern.size();
 }
 
 }  // namespace onnx_mem::ort

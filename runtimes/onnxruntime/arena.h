@@ -5,7 +5,7 @@
 #include <span>
 
 #include "analyzer/memory/block_pool.h"
-#include "analyzer/memory/buffer.h"
+#include "runtimes/workload.h"
 
 namespace onnx_mem::ort {
 
@@ -48,42 +48,60 @@ class BfcArena {
   Bytes most_in_use_ = 0;
 };
 
-// The allocations of a session's runs at one size. The first run takes each buffer by itself. Later ones ask for one
-// block that holds all but scratch and outputs, the memory pattern, and do without it if that fails.
+// What one run of a session takes and gives back, in that order.
+struct RunCalls {
+  struct Call {
+    int group = 0;
+    int buffer = 0;
+    bool allocates = false;
+    Purpose purpose = Purpose::Result;
+  };
+
+  explicit RunCalls(std::span<const Allocations::Block> blocks);
+
+  std::vector<Call> all;
+  std::vector<Call> unplanned;  // those that the memory pattern leaves out
+  std::size_t buffer_count;
+};
+
+// The size of the one block that holds all but scratch and outputs.
+Bytes pattern_bytes(const RunCalls& calls, const Sizes& sizes);
+
+// A session's runs at one size. The first takes each buffer by itself. Later ones ask for the block of the memory
+// pattern, if there is one, and do without it if that fails.
 class Runs {
  public:
-  Runs(std::span<const Buffer> buffers, bool uses_pattern);
+  Runs(const RunCalls& calls, const Sizes& sizes, std::optional<Bytes> pattern)
+      : calls_(&calls), sizes_(sizes), pattern_(pattern), blocks_(calls.buffer_count) {}
 
   // `Allocator` has take(bytes), which may fail, and give_back(block). These are false where a run fails.
   template <typename Allocator>
   bool first(Allocator& allocator, bool keeps_outputs = false) {
     kept_.clear();
-    return replay(allocator, events_, keeps_outputs);
+    return replay(allocator, calls_->all, keeps_outputs);
   }
   // With `keeps_outputs`, the caller holds one run's outputs until the next has ended.
   template <typename Allocator>
   bool next(Allocator& allocator, bool keeps_outputs = false) {
-    const std::optional<int> block = uses_pattern_ ? allocator.take(pattern_bytes()) : std::nullopt;
-    const bool ran = replay(allocator, block ? unplanned_ : events_, keeps_outputs);
+    const std::optional<int> block = pattern_ ? allocator.take(*pattern_) : std::nullopt;
+    const bool ran = replay(allocator, block ? calls_->unplanned : calls_->all, keeps_outputs);
     if (block) allocator.give_back(*block);
     return ran;
   }
-  Bytes pattern_bytes();
 
  private:
   template <typename Allocator>
-  bool replay(Allocator& allocator, const std::vector<Event>& events, bool keeps_outputs) {
+  bool replay(Allocator& allocator, const std::vector<RunCalls::Call>& calls, bool keeps_outputs) {
     std::vector<int> kept;
-    for (const Event event : events) {
-      const Buffer& buffer = buffers_[event.buffer];
-      if (event.allocates) {
-        const std::optional<int> block = allocator.take(buffer.bytes);
+    for (const RunCalls::Call& call : calls) {
+      if (call.allocates) {
+        const std::optional<int> block = allocator.take(sizes_[call.group]);
         if (!block) return false;
-        blocks_[event.buffer] = *block;
-      } else if (keeps_outputs && buffer.purpose == Purpose::Returned) {
-        kept.push_back(blocks_[event.buffer]);
+        blocks_[call.buffer] = *block;
+      } else if (keeps_outputs && call.purpose == Purpose::Returned) {
+        kept.push_back(blocks_[call.buffer]);
       } else {
-        allocator.give_back(blocks_[event.buffer]);
+        allocator.give_back(blocks_[call.buffer]);
       }
     }
     for (const int block : kept_) allocator.give_back(block);
@@ -91,10 +109,8 @@ class Runs {
     return true;
   }
 
-  std::span<const Buffer> buffers_;
-  bool uses_pattern_;
-  std::vector<Event> events_;
-  std::vector<Event> unplanned_;
+  const RunCalls* calls_;
+  std::span<const Bytes> sizes_;
   std::optional<Bytes> pattern_;
   std::vector<int> blocks_;  // by buffer
   std::vector<int> kept_;

@@ -27,24 +27,33 @@ class Direct {
   std::vector<Heap::Block> blocks_;
 };
 
+// The caller owns the inputs.
+struct HostCalls : RunCalls {
+  explicit HostCalls(const Schedule& schedule) : RunCalls(own_blocks(schedule.allocations())) {}
+
+  static std::span<const Allocations::Block> own_blocks(const Allocations& all) {
+    const auto is_certain = [](const Allocations::Block& block) { return block.use == Use::Certain; };
+    return {all.blocks.begin() + static_cast<std::ptrdiff_t>(all.input_count),
+            std::ranges::partition_point(all.blocks, is_certain)};
+  }
+};
+
 class ProcessDemand : public Demand {
  public:
   explicit ProcessDemand(Workload given)
-      : Demand(std::move(given)),
-        session_(&session_of(workload().particulars)),
-        runs_(std::span(workload().buffers).subspan(workload().input_count), session_->deployment.memory_pattern) {}
+      : Demand(std::move(given)), session_(&session_of(workload().allocations().particulars)) {}
 
   Details details(const Graph& /*graph*/, int /*peak_step*/) override {
     Details details{.process = process(session_->heaps().central, false)};
     if (session_->deployment.arena == Deployment::Arena::Off) return details;
     BfcArena arena = loaded_arena();
-    runs_.first(arena);
+    runs().first(arena);
     details.arena = Replay{arena.most_in_use(), arena.reserved(), arena.reserved()};
     return details;
   }
 
  private:
-  Requirement held(Bytes /*limit*/, const Environment& /*environment*/) override {
+  Requirement held(const Device& /*device*/, Bytes /*limit*/, const Environment& /*environment*/) override {
     if (need_) return *need_;
     const auto peak = [&](const Heap& heap, bool keeps_outputs) {
       const Process both = process(heap, keeps_outputs);
@@ -63,7 +72,7 @@ class ProcessDemand : public Demand {
 
   // A process that runs once, with nothing wasted. The system can drop the pages of a mapped file.
   [[nodiscard]] Bytes least(const Heap& heap) const {
-    const Bytes on_disk = std::min(workload().resident_bytes(), heap.mapped() + session_->tables_on_disk);
+    const Bytes on_disk = std::min(workload().peaks.resident, heap.mapped() + session_->tables_on_disk);
     return session_->bookkeeping + std::max(heap.peak() - heap.mapped(), live() - on_disk);
   }
 
@@ -73,21 +82,29 @@ class ProcessDemand : public Demand {
     return arena;
   }
 
+  Runs runs() {
+    const auto& calls = workload().schedule->as<HostCalls>();
+    if (session_->deployment.memory_pattern && !pattern_) pattern_ = pattern_bytes(calls, workload().sizes);
+    return {calls, workload().sizes, pattern_};
+  }
+
   template <typename Allocator>
   void run_thrice(Allocator& allocator, bool keeps_outputs) {
-    runs_.first(allocator, keeps_outputs);
-    runs_.next(allocator, keeps_outputs);
-    runs_.next(allocator, keeps_outputs);
+    Runs all = runs();
+    all.first(allocator, keeps_outputs);
+    all.next(allocator, keeps_outputs);
+    all.next(allocator, keeps_outputs);
   }
 
   Process process(Heap heap, bool keeps_outputs) {
-    const Bytes fixed = session_->bookkeeping + std::max<Bytes>(workload().resident_bytes() - session_->weights, 0);
+    const Bytes fixed = session_->bookkeeping + std::max<Bytes>(workload().peaks.resident - session_->weights, 0);
     Bytes packed = 0;
     for (const Bytes weight : session_->in_arena) packed += weight;
     const Bytes loading = std::max(heap.peak(), heap.resident() + packed);
     heap.begin_runs();
-    for (const Buffer& input : std::span(workload().buffers).first(workload().input_count))
-      heap.take(input.bytes, false);
+    const Allocations& all = workload().allocations();
+    for (const Allocations::Block& input : std::span(all.blocks).first(all.input_count))
+      heap.take(workload().sizes[input.group], false);
     if (session_->deployment.arena == Deployment::Arena::Off) {
       Direct direct(heap);
       for (const Bytes weight : session_->in_arena) direct.take(weight);
@@ -104,7 +121,7 @@ class ProcessDemand : public Demand {
   }
 
   const LoadedSession* session_;
-  Runs runs_;
+  std::optional<Bytes> pattern_;
   std::optional<Requirement> need_;
 };
 

@@ -12,14 +12,7 @@
 namespace onnx_mem {
 namespace {
 
-using ort::Provider;
-
-constexpr double kAmpere = 8;
-
-Provider provider_of(const Device& device) {
-  if (device.cpu) return Provider::Cpu;
-  return device.capability >= kAmpere ? Provider::CudaSinceAmpere : Provider::Cuda;
-}
+using ort::provider_of;
 
 class OnnxRuntime : public Runtime {
  public:
@@ -46,9 +39,11 @@ class OnnxRuntime : public Runtime {
     return passes;
   }
 
-  [[nodiscard]] bool treats_alike(const Graph& /*graph*/, const Recipe& /*recipe*/, const Device& one,
+  [[nodiscard]] bool treats_alike(const Graph& graph, const Recipe& /*recipe*/, const Device& one,
                                   const Device& other) const override {
-    return provider_of(one) == provider_of(other);
+    // The generations of cards differ only in their kernels for attention.
+    return provider_of(one) == provider_of(other) ||
+           std::ranges::none_of(graph.nodes, [](const Node& node) { return is_in(node.op, family::kAttention); });
   }
 
   [[nodiscard]] std::unique_ptr<Demand> demand(Workload workload) const override {

@@ -113,8 +113,7 @@ void create(Graph& graph, Provider provider, const Deployment& deployment) {
   }
   plan_buffers(editor);
   session->precedes_result = add_scratch(graph, provider);
-  session->converts_layouts =
-      provider == Provider::CudaSinceAmpere || std::ranges::any_of(graph.nodes, [&](const Node& node) {
+  session->has_half_convolutions = std::ranges::any_of(graph.nodes, [&](const Node& node) {
         return is_convolution(node.op) && node.output(0) != TensorId::None &&
                graph[node.outputs[0]].dtype != DType::Float32;
       });

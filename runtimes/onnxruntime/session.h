@@ -12,7 +12,7 @@ namespace onnx_mem::ort {
 // What creating a session leaves behind, besides its graph.
 struct LoadedSession : Particulars {
   Deployment deployment;
-  bool converts_layouts = false;  // cuDNN copies a convolution's tensors for the tensor cores
+  bool has_half_convolutions = false;  // or any others that are not in float32
   LoadLog log;
   std::vector<Bytes> in_arena;        // weights that kernels have packed there
   std::vector<bool> precedes_result;  // for each block of a workload's scratch

@@ -17,22 +17,72 @@ constexpr Bytes kOwnSegmentFrom = 10 * kMiB;
 // Judged: most allocations are statistics and biases, which together are a few segments, and pack without gaps.
 constexpr Bytes kLargestTiny = 64 * kKiB;
 
-using Call = AllocatorCalls::Call;
+// An allocation or a free, and the sum of the tiny ones of a fixed size that follow it.
+struct Call {
+  int group = 0;
+  int buffer = 0;
+  bool allocates = false;
+  Bytes tiny_rise = 0;  // the most that they add at any time
+  Bytes tiny_change = 0;
+};
+
+// What a step asks of the allocator. Blocks of a fixed size up to `LargestSummed` get no call of their own.
+template <Bytes LargestSummed>
+struct Calls {
+  explicit Calls(const Schedule& schedule) {
+    const Allocations& all = schedule.allocations();
+    const auto add = [&](std::vector<Call>& list, Event event) {
+      const int group = all.blocks[event.buffer].group;
+      const Bytes size = round_up(all.groups[group].fixed.value_or(LargestSummed + 1), kAlignment);
+      if (size > LargestSummed) {
+        list.push_back({group, event.buffer, event.allocates});
+      } else if (size > 0) {
+        // The group after the last has no bytes.
+        Call& last = list.empty() ? list.emplace_back(Call{static_cast<int>(all.groups.size())}) : list.back();
+        last.tiny_change += event.allocates ? size : -size;
+        last.tiny_rise = std::max(last.tiny_rise, last.tiny_change);
+      }
+    };
+    step.reserve(schedule.events().size());
+    bool updates = false;
+    for (const Event event : schedule.events()) {
+      const Allocations::Block& block = all.blocks[event.buffer];
+      if (!is_allocated(block.use)) continue;
+      updates = updates || (event.allocates ? block.begin >= all.optimizer_step : block.end > all.optimizer_step);
+      add(updates ? update : step, event);
+    }
+    for (int index = 0; index < std::ssize(all.blocks); ++index) {
+      if (!all.blocks[index].resident) continue;
+      if (all.blocks[index].role != Role::Optimizer) {
+        add(weights, {index, true});
+      } else if (updates) {
+        add(optimizer_state, {index, true});
+      }
+    }
+  }
+
+  std::vector<Call> weights;
+  std::vector<Call> step;
+  std::vector<Call> optimizer_state;
+  std::vector<Call> update;  // the rest of the step, from the optimizer's first call
+};
 
 class CachingAllocator {
  public:
   explicit CachingAllocator(Bytes limit) : limit_(limit) {}
 
-  void serve(const Call& call, int& block) {
-    if (call.allocates) {
-      block = place(call.size);
-    } else if (call.size > 0) {
-      BlockPool& pool = pools_[call.size <= kLargestSmall ? 0 : 1];
+  void serve(const Call& call, Bytes size, int& block) {
+    if (size <= kLargestTiny) {
+      tiny_ += call.allocates ? size : -size;
+    } else if (call.allocates) {
+      block = place(size);
+    } else {
+      BlockPool& pool = pools_[size <= kLargestSmall ? 0 : 1];
       in_use_ -= pool.size_of(block);
       pool.give_back(block);
     }
     const Bytes most_tiny = tiny_ + call.tiny_rise;
-    const Bytes tiny_segments = round_up(most_tiny, kSmallSegment);
+    const Bytes tiny_segments = (most_tiny + kSmallSegment - 1) & -kSmallSegment;
     peaks_.in_use = std::max(peaks_.in_use, in_use_ + most_tiny);
     peaks_.pinned = std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments);
     peaks_.reserved = std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments);
@@ -76,11 +126,12 @@ class ExpandableAllocator {
     for (BlockPool& pool : pools_) pool.give_back(pool.add_segment(INT64_MAX / 2));
   }
 
-  void serve(const Call& call, int& block) {
+  void serve(const Call& call, Bytes size, int& block) {
+    if (size == 0) return;
     if (call.allocates) {
-      block = allocate(call.size);
+      block = allocate(size);
     } else {
-      free(block, call.size);
+      free(block, size);
     }
   }
 
@@ -124,59 +175,25 @@ class ExpandableAllocator {
   Replay peaks_;
 };
 
-AllocatorCalls calls_of(std::span<const Buffer> buffers, int optimizer_step, Bytes largest_summed) {
-  AllocatorCalls calls{.buffer_count = buffers.size()};
-  const auto add = [&](std::vector<Call>& list, Event event) {
-    const Bytes size = round_up(buffers[event.buffer].bytes, kAlignment);
-    if (size > largest_summed) {
-      list.push_back({size, event.buffer, event.allocates});
-    } else if (size > 0) {
-      Call& last = list.empty() ? list.emplace_back() : list.back();
-      last.tiny_change += event.allocates ? size : -size;
-      last.tiny_rise = std::max(last.tiny_rise, last.tiny_change);
-    }
-  };
-  calls.step.reserve(2 * buffers.size());
-  bool updates = false;
-  for (const Event event : events_of(buffers)) {
-    const Buffer& buffer = buffers[event.buffer];
-    updates = updates || (event.allocates ? buffer.begin >= optimizer_step : buffer.end > optimizer_step);
-    add(updates ? calls.update : calls.step, event);
+template <Bytes LargestSummed, typename Allocator>
+Replay replay(Allocator allocator, const Workload& workload) {
+  const auto& calls = workload.schedule->as<Calls<LargestSummed>>();
+  Sizes sizes(workload.sizes.size() + 1);
+  std::ranges::transform(workload.sizes, sizes.begin(), [](Bytes bytes) { return round_up(bytes, kAlignment); });
+  std::vector<int> blocks(workload.allocations().blocks.size() + 1);
+  const std::array lists{&calls.weights, &calls.step, &calls.optimizer_state, &calls.update, &calls.step, &calls.update};
+  for (const auto* list : std::span(lists).first(workload.allocations().is_whole_program ? 4 : lists.size())) {
+    for (const Call& call : *list) allocator.serve(call, sizes[call.group], blocks[call.buffer]);
   }
-  for (int index = 0; index < std::ssize(buffers); ++index) {
-    if (!buffers[index].resident) continue;
-    if (buffers[index].role != Role::Optimizer) {
-      add(calls.weights, {index, true});
-    } else if (updates) {
-      add(calls.optimizer_state, {index, true});
-    }
-  }
-  return calls;
-}
-
-template <typename Allocator>
-Replay replay(Allocator allocator, const AllocatorCalls& calls) {
-  std::vector<int> blocks(calls.buffer_count);
-  const auto serve = [&](std::initializer_list<const std::vector<Call>*> lists) {
-    for (const auto* list : lists) {
-      for (const Call& call : *list) allocator.serve(call, blocks[call.buffer]);
-    }
-  };
-  serve({&calls.weights, &calls.step, &calls.optimizer_state, &calls.update});
-  if (calls.repeats) serve({&calls.step, &calls.update});
   return allocator.peaks();
 }
 
 }  // namespace
 
-AllocatorCalls allocator_calls(std::span<const Buffer> buffers, int optimizer_step) {
-  return calls_of(buffers, optimizer_step, kLargestTiny);
+Replay replay_pytorch(const Workload& workload, Bytes limit) {
+  return replay<kLargestTiny>(CachingAllocator(limit), workload);
 }
 
-Replay replay_pytorch(const AllocatorCalls& calls, Bytes limit) { return replay(CachingAllocator(limit), calls); }
-
-Replay replay_expandable(std::span<const Buffer> buffers, int optimizer_step) {
-  return replay(ExpandableAllocator(), calls_of(buffers, optimizer_step, 0));
-}
+Replay replay_expandable(const Workload& workload) { return replay<0>(ExpandableAllocator(), workload); }
 
 }  // namespace onnx_mem

@@ -22,6 +22,23 @@ double excess_of(std::optional<Compiled> compiled) {
   return compiled == Compiled::Default ? 0.15 : 0;
 }
 
+// The groups that have a block which is freed during the step.
+struct FreedGroups {
+  explicit FreedGroups(const Schedule& schedule) : is_freed(schedule.allocations().groups.size()) {
+    const Allocations& all = schedule.allocations();
+    int steps = 0;
+    for (const Allocations::Block& block : all.blocks) steps = std::max(steps, is_allocated(block.use) ? block.end : 0);
+    for (const Allocations::Block& block : all.blocks) {
+      // What a program is projected to keep stands for many small tensors.
+      const bool dies = all.is_whole_program ? block.end < steps && block.purpose != Purpose::Returned
+                                             : block.end - block.begin < steps;
+      if (dies && is_allocated(block.use)) is_freed[block.group] = true;
+    }
+  }
+
+  std::vector<bool> is_freed;
+};
+
 class PyTorchDemand : public Demand {
  public:
   using Demand::Demand;
@@ -30,81 +47,72 @@ class PyTorchDemand : public Demand {
     const auto is_carried = [](const Buffer& buffer) {
       return buffer.role == Role::Gradient && buffer.begin == 0 && !buffer.resident;
     };
-    const auto possible = std::ranges::find_if(workload().possible, is_carried);
-    if (workload().is_whole_program) return {};
-    if (possible != workload().possible.end()) return {.late_zero_grad = workload().peak_with({*possible}) - live()};
-    Buffers early = workload().buffers;
-    if (std::erase_if(early, is_carried) > 0) return {.late_zero_grad = live() - peak_of(early)};
+    if (workload().allocations().is_whole_program || !workload().allocations().trains()) return {};
+    Buffers buffers = workload().buffers();
+    const Buffers possible = workload().buffers(Use::Possible);
+    if (const auto late = std::ranges::find_if(possible, is_carried); late != possible.end()) {
+      buffers.push_back(*late);
+      return {.late_zero_grad = peak_of(buffers) - live()};
+    }
+    if (std::erase_if(buffers, is_carried) > 0) return {.late_zero_grad = live() - peak_of(buffers)};
     return {};
   }
 
  private:
-  Requirement held(Bytes limit, const Environment& environment) override {
-    Replay replay;
-    if (environment.expandable_segments) {
-      replay = replay_expandable(blocks(), workload().optimizer_step);
-    } else if (with_room_ && with_room_->reserved <= limit) {
-      replay = *with_room_;
-    } else {
-      replay = replay_pytorch(calls(), limit);
-      if (!replay.met_limit) with_room_ = replay;
-    }
+  Requirement held(const Device& /*device*/, Bytes limit, const Environment& environment) override {
+    const Replay replay = environment.expandable_segments ? expandable() : under(limit);
     Bytes need = replay.pinned;
     // With room to spare, small tensors are placed in large cached segments. A smaller card would have released those.
     const bool wastes = need > scaled(live(), 1 + kNegligibleWaste);
     if (need <= limit && wastes && !environment.expandable_segments && !environment.takes_upper_bound) {
-      if (!without_room_) without_room_ = replay_pytorch(calls(), 0).pinned;
+      if (!without_room_) without_room_ = replay_pytorch(workload(), 0).pinned;
       need = std::min(need, *without_room_);
     }
-    const Bytes high = environment.expandable_segments ? with_margin(need) : with_bad_luck(need);
-    return {least(), need, scaled(high, 1 + excess_of(environment.compiled)), std::max(replay.reserved, need)};
+    return {least(), need, high_end(need, environment), std::max(replay.reserved, need)};
+  }
+
+  [[nodiscard]] Requirement least_held(const Environment& environment) const override {
+    return {live(), live(), high_end(least(), environment), live()};
+  }
+
+  Replay expandable() {
+    if (!expandable_) expandable_ = replay_expandable(workload());
+    return *expandable_;
+  }
+
+  Replay under(Bytes limit) {
+    if (with_room_ && with_room_->reserved <= limit) return *with_room_;
+    if (!last_ || last_->first != limit) last_ = {limit, replay_pytorch(workload(), limit)};
+    if (!last_->second.met_limit) with_room_ = last_->second;
+    return last_->second;
   }
 
   // cuDNN falls back to an algorithm without a workspace, so only tensors and scratch cannot be avoided.
-  Bytes least() {
-    if (!least_) least_ = workload().scratch.empty() ? live() : peak_of(blocks());
-    return *least_;
+  [[nodiscard]] Bytes least() const { return workload().peaks.with_scratch; }
+
+  [[nodiscard]] Bytes high_end(Bytes need, const Environment& environment) const {
+    const Bytes eager = environment.expandable_segments ? with_margin(need) : with_bad_luck(need);
+    return scaled(eager, 1 + excess_of(environment.compiled));
   }
 
   // A small block that lives long, such as cuBLAS's workspace, can be placed in a large cached segment. That segment is
   // then never released, and is too small for the block that it was made for. It may have been a tensor's, or that of
   // a workspace, which cuDNN takes whenever there is room.
-  Bytes with_bad_luck(Bytes need) {
-    int steps = 0;
-    for (const Buffer& buffer : blocks()) steps = std::max(steps, buffer.end);
+  [[nodiscard]] Bytes with_bad_luck(Bytes need) const {
+    const std::vector<bool>& is_freed = workload().schedule->as<FreedGroups>().is_freed;
     Bytes largest_freed = 0;
-    for (const Buffer& buffer : blocks()) {
-      // What a program is projected to keep stands for many small tensors.
-      const bool is_freed = workload().is_whole_program ? buffer.end < steps && buffer.purpose != Purpose::Returned
-                                                        : buffer.end - buffer.begin < steps;
-      if (is_freed) largest_freed = std::max(largest_freed, buffer.bytes);
+    for (std::size_t group = 0; group < is_freed.size(); ++group) {
+      if (is_freed[group]) largest_freed = std::max(largest_freed, workload().sizes[group]);
     }
     // Inference has few tensors at a time, and a workspace's segment still holds one of the two that it was made for.
-    const Bytes workspace = workload().largest_workspace() / (workload().trains() ? 1 : 2);
+    const Bytes workspace = workload().peaks.largest_workspace / (workload().allocations().trains() ? 1 : 2);
     return std::max({with_margin(need), need + workspace, least() + largest_freed});
   }
 
-  // All that the allocator is asked for.
-  const Buffers& blocks() {
-    if (workload().scratch.empty()) return workload().buffers;
-    if (with_scratch_.empty()) {
-      with_scratch_ = workload().buffers;
-      with_scratch_.insert(with_scratch_.end(), workload().scratch.begin(), workload().scratch.end());
-    }
-    return with_scratch_;
-  }
-
-  const AllocatorCalls& calls() {
-    if (!calls_) calls_ = allocator_calls(blocks(), workload().optimizer_step);
-    calls_->repeats = !workload().is_whole_program;
-    return *calls_;
-  }
-
-  Buffers with_scratch_;
-  std::optional<AllocatorCalls> calls_;
-  std::optional<Replay> with_room_;  // a replay that never met its limit
+  std::optional<Replay> expandable_;
+  std::optional<std::pair<Bytes, Replay>> last_;  // with its limit
+  std::optional<Replay> with_room_;               // a replay that never met its limit
   std::optional<Bytes> without_room_;
-  std::optional<Bytes> least_;
 };
 
 // The types that a call's operands may have once the recipe has been applied.

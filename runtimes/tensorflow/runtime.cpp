@@ -34,14 +34,14 @@ class TensorFlowDemand : public Demand {
   TensorFlowDemand(Workload workload, Bytes reserve) : Demand(std::move(workload)), reserve_(reserve) {}
 
  private:
-  Requirement held(Bytes /*limit*/, const Environment& environment) override {
-    Requirement need = least_held();
+  Requirement held(const Device& /*device*/, Bytes /*limit*/, const Environment& environment) override {
+    Requirement need = least_held(environment);
     if (!environment.context && !environment.memory_share)
       need.high += std::max<Bytes>(reserve_ - kReserveInContext, 0);
     return need;
   }
 
-  [[nodiscard]] Requirement least_held() const override {
+  [[nodiscard]] Requirement least_held(const Environment& /*environment*/) const override {
     return {scaled(live(), 1 / kSpreadBelow), live(), scaled(live(), kSpreadAbove) + workspace_over_peak(), live()};
   }
 

@@ -46,21 +46,21 @@ class XlaDemand : public Demand {
 
   Details details(const Graph& graph, int peak_step) override {
     if (!tpu_) return {};
-    return {.padding = padding_at(graph, workload().buffers, peak_step)};
+    return {.padding = padding_at(graph, workload().buffers(), peak_step)};
   }
 
  private:
-  Requirement held(Bytes limit, const Environment& /*environment*/) override {
-    Requirement need = least_held();
+  Requirement held(const Device& /*device*/, Bytes limit, const Environment& environment) override {
+    Requirement need = least_held(environment);
     // The compiler recomputes only what it must to stay within the limit, and may get as far as a checkpoint on every
     // block would.
-    const Bytes least = workload().rematerialized_peak;
-    if (need.low > limit && least > 0)
-      need.low = std::min(need.low, std::max({limit, least, scaled(need.high, 1 / kWidestRange) + 1}));
+    if (need.low <= limit || !workload().rematerialized_peak) return need;
+    if (!rematerialized_) rematerialized_ = workload().rematerialized_peak();
+    need.low = std::min(need.low, std::max({limit, *rematerialized_, scaled(need.high, 1 / kWidestRange) + 1}));
     return need;
   }
 
-  [[nodiscard]] Requirement least_held() const override {
+  [[nodiscard]] Requirement least_held(const Environment& /*environment*/) const override {
     const Spread spread = tpu_ ? kSpreadOnTpu : kSpreadOnGpu;
     const Bytes workspace = tpu_ ? 0 : workspace_over_peak();
     return {scaled(live(), 1 / spread.below), live(), scaled(live(), spread.above) + workspace, live()};
@@ -69,6 +69,7 @@ class XlaDemand : public Demand {
   [[nodiscard]] double least_share() const override { return tpu_ ? 1 : kShareOfJax; }
 
   bool tpu_;
+  std::optional<Bytes> rematerialized_;
 };
 
 // A file does not show whether Keras would use XLA. `in_doubt`: the step trains on a GPU, and no runtime was named.

@@ -7,7 +7,7 @@ namespace {
 Buffer buffer(Bytes bytes, int begin = 0, int end = 1) { return {.begin = begin, .end = end, .bytes = bytes}; }
 
 Replay in_pytorch(const Buffers& buffers, Bytes limit = 100 * kGiB) {
-  return replay_pytorch(allocator_calls(buffers, INT32_MAX), limit);
+  return replay_pytorch(workload_of(buffers), limit);
 }
 
 TEST(CachingAllocator, RoundsBlocksAndSegments) {
@@ -37,7 +37,7 @@ TEST(CachingAllocator, ReleasesEmptySegmentsOnlyAtTheLimit) {
   EXPECT_EQ(in_pytorch(growing).reserved, 80 * kMiB);
   EXPECT_EQ(in_pytorch(growing, 60 * kMiB).reserved, 50 * kMiB);
   // Three pages of 20 MiB.
-  EXPECT_EQ(replay_expandable(growing, INT32_MAX).reserved, 60 * kMiB);
+  EXPECT_EQ(replay_expandable(workload_of(growing)).reserved, 60 * kMiB);
 }
 
 TEST(CachingAllocator, CannotReleaseASegmentWithALiveBlock) {
@@ -74,7 +74,7 @@ TEST(Requirement, AddsTheContextAndTheWorkspaceToWhatTheRuntimeHolds) {
   // An arena holds 300 MiB exactly, and so does one PyTorch segment.
   for (const auto& [runtime, held] : {std::pair{"graph", 300}, {"pytorch", 300}}) {
     const Requirement need = settings_of(std::string("--runtime ") + runtime)
-                                 .runtime->demand({{buffer(300 * kMiB)}})
+                                 .runtime->demand(workload_of({buffer(300 * kMiB)}))
                                  ->on(device, {.context = 100 * kMiB});
     EXPECT_EQ(need.central, (held + 100 + 8) * kMiB) << runtime;
     EXPECT_GE(need.low, 400 * kMiB) << runtime;

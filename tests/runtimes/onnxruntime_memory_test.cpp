@@ -38,19 +38,29 @@ TEST(OnnxRuntimeArena, CanGrowByWhatIsAskedFor) {
   EXPECT_EQ(arena.reserved(), 8 * kMiB);
 }
 
+// Runs with the memory pattern.
+struct Planned {
+  explicit Planned(const Buffers& buffers) : workload(workload_of(buffers)) {}
+
+  Workload workload;
+  ort::RunCalls calls{workload.allocations().blocks};
+  Bytes pattern = ort::pattern_bytes(calls, workload.sizes);
+  ort::Runs runs{calls, workload.sizes, pattern};
+};
+
 TEST(OnnxRuntimePattern, LeavesOutScratchAndOutputs) {
   // The third does not fit the gap that the first leaves, and so goes after the second.
   const Buffers buffers{buffer(1, 0, 2), buffer(2, 1, 3), buffer(2, 2, 4), buffer(9, 2, 3, Purpose::Scratch),
                         buffer(9, 3, 4, Purpose::Returned)};
-  EXPECT_EQ(ort::Runs(buffers, true).pattern_bytes(), 5 * kMiB);
+  EXPECT_EQ(Planned(buffers).pattern, 5 * kMiB);
 }
 
 TEST(OnnxRuntimePattern, NeedsANewRegionAndDoesWithoutIfThereIsNoRoom) {
   const Buffers buffers{buffer(4, 0, 2), buffer(4, 1, 2)};
   for (const auto& [limit, reserved] : {std::pair{100, 4 + 4 + 8}, {12, 4 + 4}}) {
-    ort::Runs runs(buffers, true);
+    Planned planned(buffers);
     BfcArena arena(false, limit * kMiB);
-    EXPECT_TRUE(runs.first(arena) && runs.next(arena));
+    EXPECT_TRUE(planned.runs.first(arena) && planned.runs.next(arena));
     EXPECT_EQ(arena.reserved(), reserved * kMiB);
   }
 }
@@ -58,10 +68,10 @@ TEST(OnnxRuntimePattern, NeedsANewRegionAndDoesWithoutIfThereIsNoRoom) {
 TEST(OnnxRuntimePattern, CanTakeTheRoomThatAnOutputNeeds) {
   // The first run uses one region of 8 for both in turn. In the next, the pattern holds that region throughout.
   const Buffers buffers{buffer(5, 0, 1), buffer(8, 1, 2, Purpose::Returned)};
-  ort::Runs runs(buffers, true);
+  Planned planned(buffers);
   BfcArena arena(false, 12 * kMiB);
-  EXPECT_TRUE(runs.first(arena));
-  EXPECT_FALSE(runs.next(arena));
+  EXPECT_TRUE(planned.runs.first(arena));
+  EXPECT_FALSE(planned.runs.next(arena));
 }
 
 TEST(Heap, ReturnsAMappedBlockButKeepsTheNextOfItsSize) {

@@ -12,9 +12,9 @@ class NeverFrees : public Demand {
   using Demand::Demand;
 
  private:
-  Requirement held(Bytes /*limit*/, const Environment& /*environment*/) override {
+  Requirement held(const Device& /*device*/, Bytes /*limit*/, const Environment& /*environment*/) override {
     Bytes total = 0;
-    for (const Buffer& buffer : workload().buffers) total += buffer.bytes;
+    for (const Buffer& buffer : workload().buffers()) total += buffer.bytes;
     return {total, total, 2 * total, total};
   }
 };

@@ -117,6 +117,18 @@ testing::AssertionResult mentions(const std::string& text, const Strings& parts)
   return testing::AssertionSuccess();
 }
 
+Workload workload_of(const Buffers& buffers) {
+  Allocations all;
+  Sizes sizes;
+  for (const Buffer& buffer : buffers) {
+    all.blocks.push_back({buffer.owner, buffer.begin, buffer.end, static_cast<int>(sizes.size()), buffer.role,
+                          buffer.resident, buffer.purpose});
+    all.groups.push_back({.fixed = buffer.bytes});
+    sizes.push_back(buffer.bytes);
+  }
+  return {std::make_shared<const Schedule>(std::move(all)), std::move(sizes)};
+}
+
 std::string random_graph(unsigned seed, int nodes) {
   std::mt19937 random(seed);
   std::vector<std::size_t> widths{1 + (random() % 16)};

@@ -37,6 +37,8 @@ std::string error_of(const std::function<void()>& action);
 std::string refusal(const std::string& text, const std::string& flags = "");
 testing::AssertionResult mentions(const std::string& text, const Strings& parts);
 
+Workload workload_of(const Buffers& buffers);  // of inference, with a group for each buffer
+
 // A graph of rows with forks, joins, views and weights. Whatever no node reads is an output.
 std::string random_graph(unsigned seed, int nodes);
 
