@@ -60,7 +60,7 @@ Recipe Recipe::with(Reading reading) const {
       other.batches = Batches::Padded;
       break;
     case Reading::AdapterDropout:
-      other.training.adapter_dropout = true;
+      other.training.adapter_dropout = 0.05;
       break;
     case Reading::OlderPyTorch:
       other.release = Release::Older;

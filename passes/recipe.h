@@ -75,7 +75,7 @@ struct Training {
   std::optional<std::int64_t> boxes;  // the most in one image, for a detector
   UsualDropout usual_dropout = UsualDropout::Auto;
   Adapters adapters;
-  std::optional<bool> adapter_dropout;
+  std::optional<double> adapter_dropout;  // its probability
   Kbit kbit = Kbit::Auto;
   Parallel parallel;
   StepOptions step;

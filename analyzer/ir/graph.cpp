@@ -29,13 +29,19 @@ std::string describe(const Node& node) { return fmt::format("node `{}` ({})", no
 
 Wiring::Wiring(const Graph& graph)
     : producers_(graph.tensors.size(), -1), first_reader_(graph.tensors.size() + 1), outputs_(graph.tensors.size()) {
-  for (const Node& node : graph.nodes) node.for_each_read([&](TensorId id) { ++first_reader_[index_of(id)]; });
-  std::partial_sum(first_reader_.begin(), first_reader_.end(), first_reader_.begin());
-  readers_.resize(first_reader_.back());
+  // Nodes are large, so they are walked once.
+  std::vector<std::pair<TensorId, int>> reads;
+  reads.reserve(3 * graph.nodes.size());
   for (int step = static_cast<int>(graph.nodes.size()) - 1; step >= 0; --step) {
-    graph.nodes[step].for_each_read([&](TensorId id) { readers_[--first_reader_[index_of(id)]] = step; });
+    graph.nodes[step].for_each_read([&](TensorId id) {
+      ++first_reader_[index_of(id)];
+      reads.emplace_back(id, step);
+    });
     graph.nodes[step].for_each_output([&](TensorId id) { producers_[index_of(id)] = step; });
   }
+  std::partial_sum(first_reader_.begin(), first_reader_.end(), first_reader_.begin());
+  readers_.resize(reads.size());
+  for (const auto& [id, step] : reads) readers_[--first_reader_[index_of(id)]] = step;
   for (const TensorId id : graph.outputs) outputs_[index_of(id)] = true;
 }
 

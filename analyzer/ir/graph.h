@@ -47,9 +47,9 @@ constexpr int kPositionStep = 2;
 struct Node {
   OpId op = OpId::Other;
   OpId underlying = OpId::Other;  // what a Gradient node differentiates, or a Stated node claims to be
-  Name foreign_op;                // the name of an operator that has no row
+  Symbol foreign_op;              // the name of an operator that has no row
   Name name;
-  std::string source_op;  // the framework's operator, where the exporter recorded it: "gelu"
+  Symbol source_op;  // the framework's operator, where the exporter recorded it: "gelu"
   int opset = 0;
   ModuleId module = ModuleId::Root;
   Phase phase = Phase::Forward;
@@ -156,10 +156,11 @@ struct Graph : Body {
   Tensor& operator[](TensorId id) { return tensors[index_of(id)]; }
   const Tensor& operator[](TensorId id) const { return tensors[index_of(id)]; }
   // Invalidates references to tensors.
-  TensorId add(Tensor tensor) {
+  TensorId add(Tensor&& tensor) {
     tensors.push_back(std::move(tensor));
     return static_cast<TensorId>(tensors.size() - 1);
   }
+  TensorId add(const Tensor& tensor) { return add(Tensor(tensor)); }
   [[nodiscard]] TensorId storage_of(TensorId id) const {
     while ((*this)[id].view_of != TensorId::None) id = (*this)[id].view_of;
     return id;

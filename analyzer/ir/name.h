@@ -1,29 +1,46 @@
 #pragma once
 
-#include <memory>
 #include <string>
-#include <utility>
+#include <string_view>
 
 namespace onnx_mem {
 
-// The name of a tensor or a node. Every pass copies every name and few are ever read, so copies share their text.
+// Text that is kept once for the life of the process. Passes copy every name, on several threads, so a copy
+// must not touch a count of references.
+class Symbol {
+ public:
+  Symbol() = default;
+  Symbol(std::string_view text);
+  Symbol(const std::string& text) : Symbol(std::string_view(text)) {}
+
+  [[nodiscard]] bool empty() const { return text_ == nullptr; }
+  [[nodiscard]] std::string_view view() const { return empty() ? std::string_view() : *text_; }
+  [[nodiscard]] std::string text() const { return std::string(view()); }
+
+ private:
+  const std::string* text_ = nullptr;
+};
+
+// The name of a tensor or a node.
 class Name {
  public:
   Name() = default;
-  Name(std::string text) : stem_(std::make_shared<const std::string>(std::move(text))) {}
-  Name(const char* text) : Name(std::string(text)) {}
+  Name(const std::string& text) : stem_(text) {}
+  Name(const char* text) : stem_(std::string_view(text)) {}
 
   // The name of something made from this one. `literal` is not copied.
   [[nodiscard]] Name suffixed(const char* literal) const {
-    Name name = *suffix_ == '\0' ? *this : Name(text());
-    name.suffix_ = literal;
+    Name name = *this;
+    name.suffix_ = *suffix_ == '\0' ? literal : joined(suffix_, literal);
     return name;
   }
 
-  [[nodiscard]] std::string text() const { return stem_ ? *stem_ + suffix_ : suffix_; }
+  [[nodiscard]] std::string text() const { return stem_.text() + suffix_; }
 
  private:
-  std::shared_ptr<const std::string> stem_;
+  static const char* joined(const char* first, const char* second);
+
+  Symbol stem_;
   const char* suffix_ = "";
 };
 

@@ -18,7 +18,7 @@ class Rewriter {
     graph_->nodes.reserve(old.size() + (old.size() / 4));
     for (int step = 0; step < std::ssize(old); ++step) visit(old[step], step);
   }
-  void emit(Node node) { graph_->nodes.push_back(std::move(node)); }
+  void emit(Node&& node) { graph_->nodes.push_back(std::move(node)); }
   // Emits a node that writes a new tensor, and returns that. It has the name, module and place of `owner`.
   TensorId emit(const Node& owner, OpId op, TensorIds inputs, Tensor result);
   // Emits `node`, then `follower` on its first result. The follower takes over that tensor, so its readers stay as

@@ -4,10 +4,8 @@
 
 namespace onnx_mem {
 
-Bytes TensorType::bytes() const {
+Bytes TensorType::bytes_of_container() const {
   switch (kind) {
-    case Kind::Tensor:
-      return size_of(dtype, shape);
     case Kind::Map:
       return size_of(dtype, shape) + size_of(DType::Int64, shape);
     case Kind::Sequence: {
@@ -15,6 +13,7 @@ Bytes TensorType::bytes() const {
       for (const Element& element : elements) total = checked_add(total, size_of(dtype, element.shape));
       return total;
     }
+    case Kind::Tensor:
     case Kind::Absent:
       break;
   }

@@ -47,7 +47,10 @@ struct TensorType {
 
   [[nodiscard]] std::int64_t rank() const { return std::ssize(shape); }
   [[nodiscard]] std::int64_t count() const { return element_count(shape); }
-  [[nodiscard]] Bytes bytes() const;
+  [[nodiscard]] Bytes bytes() const { return kind == Kind::Tensor ? size_of(dtype, shape) : bytes_of_container(); }
+
+ private:
+  [[nodiscard]] Bytes bytes_of_container() const;
 };
 
 struct Tensor : TensorType {

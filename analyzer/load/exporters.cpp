@@ -55,7 +55,7 @@ void place_rebuilt_nodes(Graph& graph, const std::vector<Module>& modules, Modul
   for (Node& node : nodes) {
     // Newer versions give a layer the metadata of the BatchNorm that was folded into it.
     const bool took_norm =
-        one_of(node.op, {OpId::Conv, OpId::ConvTranspose, OpId::Gemm}) && contains(node.source_op, "batch_norm");
+        one_of(node.op, {OpId::Conv, OpId::ConvTranspose, OpId::Gemm}) && contains(node.source_op.view(), "batch_norm");
     if (took_norm) node.attributes.set("folded_norm_module", static_cast<std::int64_t>(node.module));
     const bool has_weight = node.input(1) != TensorId::None && graph[node.inputs[1]].origin == Origin::Initializer;
     if ((took_norm || rebuilt(node)) && has_weight)

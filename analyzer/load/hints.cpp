@@ -169,7 +169,7 @@ class Reader {
         {"half", Autocast::Half}, {"float", Autocast::Float}, {"widest", Autocast::Widest}};
     static const std::map<std::string, DType> kRegions{
         {"off", DType::Undefined}, {"float16", DType::Float16}, {"bfloat16", DType::BFloat16}};
-    stored.at("op").get_to(node.source_op);
+    node.source_op = stored.at("op").get<std::string>();
     node.module = static_cast<ModuleId>(index_below(stored.value("call", Json(0)), file_->modules.size()));
     node.in_place = stored.value("inplace", false) && node.input(0) != TensorId::None;
     node.no_grad = stored.value("no_grad", false);

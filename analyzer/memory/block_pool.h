@@ -27,22 +27,21 @@ class BlockPool {
   [[nodiscard]] Bytes pinned() const { return reserved_ - empty_; }  // in segments that hold a live block
 
  private:
-  struct Block {
-    Bytes address = 0;
-    Bytes size = 0;
-    int before = -1;
-    int after = -1;
-    bool free = true;
+  struct Block : ListedBlock {
+    int before = kNoBlock;
+    int after = kNoBlock;  // of a spare one: the next spare
+    bool free = false;
   };
-  [[nodiscard]] bool is_whole_segment(int block) const { return blocks_[block].before < 0 && blocks_[block].after < 0; }
+  [[nodiscard]] bool is_whole_segment(int block) const {
+    return std::max(blocks_[block].before, blocks_[block].after) == kNoBlock;
+  }
   void list(int block);
   void unlist(int block);
-  void mark_used(int block);
+  int new_block();
   void absorb_next(int block);
 
-  std::vector<Block> blocks_;
-  FreeList free_;
-  std::vector<int> spare_;    // entries of blocks_ that merged away
+  FreeList<Block> blocks_;
+  int spare_ = kNoBlock;      // an entry of blocks_ that merged away
   std::vector<int> emptied_;  // segments that have been empty since the last release
   Bytes next_address_ = 0;
   Bytes reserved_ = 0;
@@ -52,74 +51,74 @@ class BlockPool {
 // Defined here so that a replay can inline them: they are a third of an overview's time.
 
 inline void BlockPool::list(int block) {
-  free_.insert({blocks_[block].size, blocks_[block].address, block});
+  blocks_.insert(block);
   blocks_[block].free = true;
-  if (!is_whole_segment(block)) return;
-  empty_ += blocks_[block].size;
-  emptied_.push_back(block);
 }
 
 inline void BlockPool::unlist(int block) {
-  free_.erase({blocks_[block].size, blocks_[block].address, block});
-  mark_used(block);
+  blocks_.erase(block);
+  blocks_[block].free = false;
 }
 
-inline void BlockPool::mark_used(int block) {
-  blocks_[block].free = false;
-  if (is_whole_segment(block)) empty_ -= blocks_[block].size;
+inline int BlockPool::new_block() {
+  return spare_ == kNoBlock ? blocks_.add() : std::exchange(spare_, blocks_[spare_].after);
 }
 
 inline int BlockPool::add_segment(Bytes size, Bytes address) {
-  blocks_.push_back({.address = address, .size = size, .free = false});
+  const int block = blocks_.add();
+  blocks_[block].size = size;
+  blocks_[block].address = address;
   reserved_ += size;
-  return static_cast<int>(blocks_.size()) - 1;
+  return block;
 }
 
 inline std::optional<int> BlockPool::take_best_fit(Bytes size) {
-  const std::optional<int> block = free_.take_at_least(size);
-  if (block) mark_used(*block);
+  const int block = blocks_.take_at_least(size);
+  if (block == kNoBlock) return std::nullopt;
+  blocks_[block].free = false;
+  empty_ -= is_whole_segment(block) ? blocks_[block].size : 0;
   return block;
 }
 
 inline void BlockPool::trim(int block, Bytes size) {
-  const Block whole = blocks_[block];
-  if (size == whole.size) return;
-  if (spare_.empty()) {
-    spare_.push_back(static_cast<int>(blocks_.size()));
-    blocks_.emplace_back();
-  }
-  const int rest = spare_.back();
-  spare_.pop_back();
-  blocks_[rest] = {whole.address + size, whole.size - size, block, whole.after};
-  if (whole.after >= 0) blocks_[whole.after].before = rest;
-  blocks_[block].after = rest;
-  blocks_[block].size = size;
-  list(rest);
+  if (size == blocks_[block].size) return;
+  const int added = new_block();
+  Block& kept = blocks_[block];
+  Block& rest = blocks_[added];
+  rest.address = kept.address + size;
+  rest.size = std::exchange(kept.size, size) - size;
+  rest.before = block;
+  rest.after = std::exchange(kept.after, added);
+  if (rest.after != kNoBlock) blocks_[rest.after].before = added;
+  list(added);
 }
 
 inline void BlockPool::absorb_next(int block) {
-  const Block& next = blocks_[blocks_[block].after];
-  spare_.push_back(blocks_[block].after);
-  blocks_[block].size += next.size;
-  blocks_[block].after = next.after;
-  if (next.after >= 0) blocks_[next.after].before = block;
+  Block& kept = blocks_[block];
+  Block& next = blocks_[kept.after];
+  kept.size += next.size;
+  kept.after = std::exchange(next.after, std::exchange(spare_, kept.after));
+  if (kept.after != kNoBlock) blocks_[kept.after].before = block;
 }
 
 inline void BlockPool::give_back(int block) {
-  if (const int after = blocks_[block].after; after >= 0 && blocks_[after].free) {
+  if (const int after = blocks_[block].after; after != kNoBlock && blocks_[after].free) {
     unlist(after);
     absorb_next(block);
   }
-  if (const int before = blocks_[block].before; before >= 0 && blocks_[before].free) {
+  if (const int before = blocks_[block].before; before != kNoBlock && blocks_[before].free) {
     unlist(before);
     absorb_next(before);
     block = before;
   }
   list(block);
+  if (!is_whole_segment(block)) return;
+  empty_ += blocks_[block].size;
+  emptied_.push_back(block);
 }
 
 inline void BlockPool::release_empty_segments() {
-  reserved_ -= empty_;
+  reserved_ -= std::exchange(empty_, 0);
   for (const int block : emptied_) {
     if (blocks_[block].free && is_whole_segment(block)) unlist(block);
   }

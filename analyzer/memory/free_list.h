@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -12,140 +11,157 @@
 
 namespace onnx_mem {
 
-// Free blocks by size, then address. A search for the largest batch spends most of its time here. So the blocks are
-// sorted into classes of about one size, and in a class the best fit lies last, where it is cheapest to add or take.
-// With absl::btree_set instead, the overview took 31% longer for EfficientNet-B7 and 15% for Swin-T.
+constexpr int kNoBlock = -1;
+
+// What a FreeList needs of a block. Its size and address must not change while it is listed.
+struct ListedBlock {
+  Bytes size = 0;
+  Bytes address = 0;
+  int lower = kNoBlock;  // these three are the list's own
+  int higher = kNoBlock;
+  int size_class = 0;
+
+  // Without a branch, since none could be predicted.
+  bool operator<(const ListedBlock& other) const { return size < other.size + (address < other.address ? 1 : 0); }
+};
+
+// Blocks, and the free ones among them by size, then address. A search for the largest batch spends most of its time
+// here. So each class of about one size is a splay tree, linked through the blocks: most hold one block or two, and
+// nothing is allocated.
+template <typename Block>
 class FreeList {
  public:
-  struct Entry {
-    Bytes size;
-    Bytes address;
-    int block;
-    // Without a branch, since none could be predicted.
-    bool operator<(const Entry& other) const { return size < other.size + (address < other.address ? 1 : 0); }
-  };
+  FreeList() { roots_.fill(kNoBlock); }
+
+  // Adds a block that is not listed.
+  int add() {
+    blocks_.emplace_back();
+    return static_cast<int>(blocks_.size()) - 1;
+  }
+  Block& operator[](int block) { return blocks_[block]; }
+  const Block& operator[](int block) const { return blocks_[block]; }
 
   // The newest block is mostly cut or merged again at once, so it is filed only when another comes.
-  void insert(const Entry& entry) {
-    if (newest_) file(*newest_);
-    newest_ = entry;
+  void insert(int block) {
+    if (newest_ != kNoBlock) file(newest_);
+    newest_ = block;
   }
 
-  void erase(const Entry& entry) {
-    if (newest_ && newest_->block == entry.block) {
-      newest_.reset();
+  void erase(int block) {
+    if (block == newest_) {
+      newest_ = kNoBlock;
     } else {
-      take_from(class_of(entry.size), entry);
+      unfile(block);
     }
   }
 
-  // Takes out the smallest block of at least this size.
-  [[nodiscard]] std::optional<int> take_at_least(Bytes size) {
-    const Entry least{size, 0, 0};
-    std::size_t index = first_filled_from(class_of(size));
-    if (index < kClasses && classes_[index].largest().size < size) index = first_filled_from(index + 1);
-    if (newest_ && newest_->size >= size) {
-      const std::size_t own = class_of(newest_->size);
-      if (own < index || (own == index && *newest_ < *classes_[index].find(least).second)) {
-        const int block = newest_->block;
-        newest_.reset();
-        return block;
-      }
+  // Takes out the smallest block of at least this size, or gives kNoBlock.
+  [[nodiscard]] int take_at_least(Bytes size) {
+    const int own = class_of(size);
+    int found = roots_[own] != kNoBlock ? least_in(own, size) : kNoBlock;
+    if (found == kNoBlock) {
+      if (const int next = first_filled_from(own + 1); next != kClasses) found = roots_[next] = least_of(roots_[next]);
     }
-    if (index == kClasses) return std::nullopt;
-    return take_from(index, least);
+    if (newest_ != kNoBlock && blocks_[newest_].size >= size &&
+        (found == kNoBlock || blocks_[newest_] < blocks_[found]))
+      return std::exchange(newest_, kNoBlock);
+    if (found != kNoBlock) unfile(found);
+    return found;
   }
 
  private:
-  // In falling order, and in short runs, so that many blocks of one size take no quadratic time.
-  class SizeClass {
-   public:
-    using Run = std::vector<Entry>;
+  static constexpr unsigned kWordBits = 64;
+  static constexpr int kFractionBits = 4;  // sixteen classes for each doubling
+  static constexpr int kClasses = kWordBits << kFractionBits;
 
-    [[nodiscard]] bool empty() const { return last_.empty(); }
-    [[nodiscard]] const Entry& largest() const { return earlier_.empty() ? last_.front() : earlier_.front().front(); }
-
-    void insert(const Entry& entry) {
-      const auto earlier = earlier_run_for(entry);
-      Run& run = earlier == earlier_.end() ? last_ : *earlier;
-      run.push_back(entry);
-      auto place = run.end() - 1;
-      for (; place != run.begin() && place[-1] < entry; --place) *place = place[-1];
-      *place = entry;
-      if (run.size() < 2 * kRun) return;
-      Run upper(run.begin(), run.begin() + kRun);
-      run.erase(run.begin(), run.begin() + kRun);
-      earlier_.insert(earlier, std::move(upper));
-    }
-
-    // The first entry that is not below this one, and its run. There must be one.
-    std::pair<std::vector<Run>::iterator, Run::iterator> find(const Entry& least) {
-      const auto earlier = earlier_run_for(least);
-      auto place = (earlier == earlier_.end() ? last_ : *earlier).end() - 1;
-      while (*place < least) --place;
-      return {earlier, place};
-    }
-
-    int take(const Entry& least) {
-      const auto [earlier, place] = find(least);
-      Run& run = earlier == earlier_.end() ? last_ : *earlier;
-      const int block = place->block;
-      run.erase(place);
-      if (!run.empty() || earlier_.empty()) return block;
-      if (earlier == earlier_.end()) last_ = std::move(earlier_.back());
-      earlier_.erase(std::min(earlier, earlier_.end() - 1));
-      return block;
-    }
-
-   private:
-    static constexpr std::size_t kRun = 32;
-
-    // The last run that starts at or above the entry, or else the first. The end stands for `last_`.
-    std::vector<Run>::iterator earlier_run_for(const Entry& entry) {
-      if (earlier_.empty() || !(last_.front() < entry)) return earlier_.end();
-      const auto starts_above = [&](const Run& run) { return !(run.front() < entry); };
-      return std::partition_point(earlier_.begin() + 1, earlier_.end(), starts_above) - 1;
-    }
-
-    std::vector<Run> earlier_;
-    Run last_;
-  };
-
-  static constexpr std::size_t kWordBits = 64;
-  static constexpr int kFractionBits = 3;  // eight classes for each doubling
-  static constexpr std::size_t kClasses = kWordBits << kFractionBits;
-
-  static std::uint64_t bit_of(std::size_t index) { return std::uint64_t{1} << (index % kWordBits); }
+  static std::uint64_t bit_of(unsigned index) { return std::uint64_t{1} << (index % kWordBits); }
 
   // The size as a small floating-point number.
-  static std::size_t class_of(Bytes size) {
+  static int class_of(Bytes size) {
     const auto bits = static_cast<std::uint64_t>(size);
     const int exponent = std::max(static_cast<int>(std::bit_width(bits)) - kFractionBits - 1, 0);
-    return (static_cast<std::size_t>(exponent) << kFractionBits) + static_cast<std::size_t>(bits >> exponent);
+    return (exponent << kFractionBits) + static_cast<int>(bits >> exponent);
   }
 
-  [[nodiscard]] std::size_t first_filled_from(std::size_t index) const {
-    std::size_t word = index / kWordBits;
+  [[nodiscard]] int first_filled_from(unsigned index) const {
+    unsigned word = index / kWordBits;
     std::uint64_t bits = filled_[word] & ~(bit_of(index) - 1);
     while (bits == 0 && ++word < filled_.size()) bits = filled_[word];
-    return bits == 0 ? kClasses : (word * kWordBits) + static_cast<std::size_t>(std::countr_zero(bits));
+    return bits == 0 ? kClasses : static_cast<int>(word * kWordBits) + std::countr_zero(bits);
   }
 
-  void file(const Entry& entry) {
-    const std::size_t index = class_of(entry.size);
-    if (index >= classes_.size()) classes_.resize(index + 1);
-    classes_[index].insert(entry);
-    filled_[index / kWordBits] |= bit_of(index);
+  // Sleator and Tarjan's top-down splay. The new root is `key`, or a neighbour of it.
+  int splay(int root, const ListedBlock& key) {
+    int lower = kNoBlock;
+    int higher = kNoBlock;
+    int* lower_end = &lower;
+    int* higher_end = &higher;
+    while (true) {
+      if (Block& top = blocks_[root]; key < top && top.lower != kNoBlock) {
+        if (const int child = top.lower; key < blocks_[child] && blocks_[child].lower != kNoBlock)
+          top.lower = std::exchange(blocks_[child].higher, std::exchange(root, child));
+        *std::exchange(higher_end, &blocks_[root].lower) = root;
+        root = *higher_end;
+      } else if (top < key && top.higher != kNoBlock) {
+        if (const int child = top.higher; blocks_[child] < key && blocks_[child].higher != kNoBlock)
+          top.higher = std::exchange(blocks_[child].lower, std::exchange(root, child));
+        *std::exchange(lower_end, &blocks_[root].higher) = root;
+        root = *lower_end;
+      } else {
+        break;
+      }
+    }
+    *lower_end = blocks_[root].lower;
+    *higher_end = blocks_[root].higher;
+    blocks_[root].lower = lower;
+    blocks_[root].higher = higher;
+    return root;
   }
 
-  int take_from(std::size_t index, const Entry& least) {
-    const int block = classes_[index].take(least);
-    if (classes_[index].empty()) filled_[index / kWordBits] &= ~bit_of(index);
-    return block;
+  // Makes a tree's least block its root.
+  int least_of(int root) { return blocks_[root].lower == kNoBlock ? root : splay(root, {.address = -1}); }
+
+  int least_in(int size_class, Bytes size) {
+    int& root = roots_[size_class];
+    if (blocks_[root].size < size || blocks_[root].lower != kNoBlock) root = splay(root, {size, -1});
+    Block& top = blocks_[root];
+    if (top.size >= size) return root;
+    if (top.higher != kNoBlock) top.higher = least_of(top.higher);
+    return top.higher;
   }
 
-  std::optional<Entry> newest_;
-  std::vector<SizeClass> classes_;
+  void file(int block) {
+    Block& added = blocks_[block];
+    added.size_class = class_of(added.size);
+    added.lower = added.higher = kNoBlock;
+    const int root = std::exchange(roots_[added.size_class], block);
+    if (root == kNoBlock) {
+      filled_[added.size_class / kWordBits] |= bit_of(added.size_class);
+    } else if (const int near = splay(root, added); added < blocks_[near]) {
+      added.lower = std::exchange(blocks_[near].lower, kNoBlock);
+      added.higher = near;
+    } else {
+      added.higher = std::exchange(blocks_[near].higher, kNoBlock);
+      added.lower = near;
+    }
+  }
+
+  void unfile(int block) {
+    const Block& taken = blocks_[block];
+    int& root = roots_[taken.size_class];
+    if (root != block) splay(root, taken);
+    if (taken.lower == kNoBlock || taken.higher == kNoBlock) {
+      root = std::max(taken.lower, taken.higher);
+    } else {
+      root = least_of(taken.higher);
+      blocks_[root].lower = taken.lower;
+    }
+    if (root == kNoBlock) filled_[taken.size_class / kWordBits] &= ~bit_of(taken.size_class);
+  }
+
+  std::vector<Block> blocks_;
+  int newest_ = kNoBlock;
+  std::array<int, kClasses> roots_;
   std::array<std::uint64_t, kClasses / kWordBits> filled_{};  // a bit for each class that has a block
 };
 

@@ -16,7 +16,7 @@ bool is_dense(const Storage& storage) {
 
 void add_nodes(const Script& script, const Sample& sample, Graph& graph, std::vector<Name>& results) {
   struct Names {
-    Name op;
+    Symbol op;
     Name node;
     Name result;
   };

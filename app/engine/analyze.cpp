@@ -120,9 +120,10 @@ Result analyze(Session& session, const Scenario& asked, Detail detail, const Res
   const Scenario scenario = calibrated(session, asked);
   Result result{.model = session.name(), .scenario = scenario, .label = scenario.label(session.native_precision())};
   result.row = scenario.as_asked().label(session.native_precision());
-  result.remat = choose_remat(session, scenario, detail);
+  RematChoice choice = choose_remat(session, scenario, detail);
+  result.remat = std::move(choice.remat);
   const Scenario planned = scenario.with(result.remat.plan);
-  Families families = families_of(session, planned);
+  Families families = families_of(session, planned, Estimator::Doubt::Covered, std::move(choice.estimator));
   Estimator& estimator = families.front().estimator;
   const Graph& graph = estimator.graph();
   result.facts = graph.facts;

@@ -79,8 +79,10 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
   }
   result.by_module = largest_first(by_module);
   result.by_operator = largest_first(by_operator);
-  std::ranges::stable_sort(alive, std::greater(), &Buffer::bytes);
-  for (const Buffer* buffer : std::span(alive).first(std::min(alive.size(), kListedTensors)))
+  const auto listed = std::min(alive.size(), kListedTensors);
+  std::ranges::partial_sort(alive, alive.begin() + static_cast<std::ptrdiff_t>(listed), {},
+                            [](const Buffer* buffer) { return std::pair(-buffer->bytes, buffer); });
+  for (const Buffer* buffer : std::span(alive).first(listed))
     result.peak_tensors.push_back(row_of(graph, wiring, *buffer));
   for (const Node& node : std::span(graph.nodes).first(detail == Detail::Everything ? graph.nodes.size() : 0)) {
     result.step_names.push_back(node.phase == Phase::Forward ? node.name.text()
@@ -90,7 +92,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
 
 std::vector<TensorRow> list_tensors(Session& session, const Scenario& scenario) {
   const Graph graph =
-      session.build(session.batch(), scenario.with(choose_remat(session, scenario, Detail::Verdicts).plan));
+      session.build(session.batch(), scenario.with(choose_remat(session, scenario, Detail::Verdicts).remat.plan));
   const Wiring wiring(graph);
   std::map<TensorId, Buffer> buffers;
   for (const Buffer& buffer : find_buffers(graph)) buffers[buffer.owner] = buffer;

@@ -30,7 +30,8 @@ Scenario calibrated(const Session& session, Scenario scenario) {
     size.batch = measured.batch;
     at_measurement.resize(size);
   }
-  Estimator estimator(at_measurement, scenario.with(choose_remat(at_measurement, scenario, Detail::Verdicts).plan));
+  Estimator estimator(at_measurement,
+                      scenario.with(choose_remat(at_measurement, scenario, Detail::Verdicts).remat.plan));
   const Requirement predicted = estimator.requirement(scenario.devices.front());
   const double correction = measured.correction.value_or(
       ratio(measured.peak - predicted.context, std::max<Bytes>(predicted.reserved - predicted.context, 1)));

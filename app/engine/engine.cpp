@@ -184,7 +184,7 @@ void add_comparison(Session& session, const Request& request, Detail first_detai
 
 Strings dump_after(Session& session, const Request& request, std::string_view pass) {
   const Scenario asked = scenarios_of(request).front();
-  const Scenario scenario = asked.with(choose_remat(session, asked, Detail::Verdicts).plan);
+  const Scenario scenario = asked.with(choose_remat(session, asked, Detail::Verdicts).remat.plan);
   Passes passes{{"shapes", "a loaded model", "a size for every tensor, and no subgraphs", [](Graph&) {}}};
   if (scenario.runtime->capabilities().runs_framework && session.script() == nullptr)
     std::ranges::move(recovery_passes(session.shaped(session.batch()), scenario.recipe.recovery),

@@ -26,14 +26,17 @@ std::int64_t spacing_at(std::int64_t batch) {
 
 }  // namespace
 
-std::int64_t far_batch(const Session& session) { return std::max(session.batch(), kSmallestAnchor) + kAnchorDistance; }
+std::int64_t near_batch(const Session& session) { return std::max(session.batch(), kSmallestAnchor); }
+std::int64_t far_batch(const Session& session) { return near_batch(session) + kAnchorDistance; }
 
 std::int64_t checked_batch_from(std::int64_t batch) { return round_up(batch, spacing_at(batch)); }
 std::int64_t checked_batch_below(std::int64_t batch) { return checked_batch_from(batch) - spacing_at(batch); }
 
 Estimator::Estimator(Session& session, Scenario scenario, Doubt doubt)
-    : session_(&session), scenario_(std::move(scenario)), graph_(session.build(session.batch(), scenario_)),
- trace_(graph_, *scenario_.runtime, session.batch()) {
+    : session_(&session),
+      scenario_(std::move(scenario)),
+      graph_(session.build(session.batch(), scenario_)),
+      trace_(graph_, *scenario_.runtime, session.batch()) {
   for (const Fact& fact : graph_.facts.all()) {
     if (doubt == Doubt::Ignored || !fact.widens_range || !fact.otherwise) continue;
     const std::int64_t batch_factor = fact.otherwise == Reading::WholeBatch ? scenario_.devices.front().replicas : 1;
@@ -106,7 +109,8 @@ void Estimator::anchor() {
   if (is_anchored_) return;
   const Trace far = anchor_at(far_batch(*session_));
   line_ = trace_.growing_to(far);
-  if (!line_ && session_->batch() < kSmallestAnchor) line_ = anchor_at(kSmallestAnchor).growing_to(far);
+  if (const std::int64_t near = near_batch(*session_); !line_ && near != session_->batch())
+    line_ = anchor_at(near).growing_to(far);
   is_anchored_ = true;
 }
 

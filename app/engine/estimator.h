@@ -7,7 +7,8 @@
 
 namespace onnx_mem {
 
-// The larger of the two batches that all others are solved from.
+// The two batches that all others are solved from. The requested one stands in for the near one wherever it can.
+std::int64_t near_batch(const Session& session);
 std::int64_t far_batch(const Session& session);
 
 // An allocator's waste jumps from one batch to the next. So that a search can try them all, the high end of a large

@@ -12,12 +12,13 @@ constexpr int kBudgetTries = 12;
 constexpr double kLeastTightening = 0.995;
 
 // The planner's budgets are on live tensors. A device, or a compiled step, is met by tightening one until it holds.
-void plan_to_fit(Session& session, const Scenario& scenario, Planner& planner, RematResult& remat) {
+void plan_to_fit(Session& session, const Scenario& scenario, Planner& planner, RematChoice& choice) {
+  RematResult& remat = choice.remat;
   const Device& device = scenario.devices.front();
   MeasuredPlan chosen =
       planner.cheapest(scenario.is_compiled() ? INT64_MAX : scenario.recipe.budget.value_or(device.capacity));
   for (int tries = 0;; ++tries) {
-    Estimator estimator(session, scenario.with(chosen.plan));
+    Estimator& estimator = choice.estimator.emplace(session, scenario.with(chosen.plan));
     const Requirement need = estimator.requirement(device);
     const double room = scenario.recipe.budget ? ratio(*scenario.recipe.budget, estimator.demand().live())
                                                : ratio(device.capacity - need.context, need.high - need.context);
@@ -37,14 +38,17 @@ Plan lowest_plan(Session& session, const Scenario& scenario, std::int64_t batch)
 }
 
 // The safe batch is found with one plan. If a batch's own plan needs more than that one, that one is used.
-void keep_safe_batches(Session& session, const Scenario& scenario, RematResult& remat) {
+void keep_safe_batches(Session& session, const Scenario& scenario, RematChoice& choice) {
   const Device& device = scenario.devices.front();
-  Estimator own(session, scenario.with(remat.plan));
+  Estimator& own =
+      choice.estimator ? *choice.estimator : choice.estimator.emplace(session, scenario.with(choice.remat.plan));
   if (own.requirement(device).verdict(device.capacity) != Verdict::Tight || !own.batch_can_change()) return;
   Plan plan = plan_at_limit(session, scenario);
-  if (Estimator(session, scenario.with(plan)).requirement(device).verdict(device.capacity) != Verdict::Fits) return;
-  remat.plan = std::move(plan);
-  remat.budget_met = true;
+  Estimator other(session, scenario.with(plan));
+  if (other.requirement(device).verdict(device.capacity) != Verdict::Fits) return;
+  choice.remat.plan = std::move(plan);
+  choice.remat.budget_met = true;
+  choice.estimator = std::move(other);
 }
 
 }  // namespace
@@ -67,24 +71,25 @@ Plan plan_at_limit(Session& session, const Scenario& scenario) {
   return lowest_plan(session, scenario, batch + 1);
 }
 
-RematResult choose_remat(Session& session, const Scenario& scenario, Detail detail) {
-  const Remat choice = scenario.recipe.remat;
-  RematResult remat{.budget = scenario.recipe.budget};
+RematChoice choose_remat(Session& session, const Scenario& scenario, Detail detail) {
+  const Remat asked = scenario.recipe.remat;
+  RematChoice choice{{.budget = scenario.recipe.budget}};
+  RematResult& remat = choice.remat;
   const bool draws_curve = detail == Detail::Everything && !scenario.is_compiled() && session.script() == nullptr;
-  if (!scenario.trains() || (choice == Remat::None && !draws_curve)) return remat;
+  if (!scenario.trains() || (asked == Remat::None && !draws_curve)) return choice;
   const Graph& forward = session.forward(session.batch(), scenario);
-  if (choice == Remat::Blocks) remat.plan = blocks_plan(forward);
-  if (choice != Remat::Blocks || draws_curve) {
+  if (asked == Remat::Blocks) remat.plan = blocks_plan(forward);
+  if (asked != Remat::Blocks || draws_curve) {
     Planner planner(forward, scenario.recipe.training.step, clock_of(scenario));
     remat.curve = planner.curve();
-    if (choice == Remat::Min) remat.plan = planner.lowest().plan;
-    if (choice == Remat::Auto) plan_to_fit(session, scenario, planner, remat);
+    if (asked == Remat::Min) remat.plan = planner.lowest().plan;
+    if (asked == Remat::Auto) plan_to_fit(session, scenario, planner, choice);
   }
-  const bool may_miss = choice == Remat::Auto
+  const bool may_miss = asked == Remat::Auto
                             ? !remat.budget_met && !remat.budget
                             : is_replanned(scenario.recipe, remat.plan) && scenario.request.devices_chosen;
-  if (may_miss) keep_safe_batches(session, scenario, remat);
-  return remat;
+  if (may_miss) keep_safe_batches(session, scenario, choice);
+  return choice;
 }
 
 }  // namespace onnx_mem

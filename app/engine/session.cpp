@@ -11,6 +11,7 @@
 #include "passes/merge.h"
 #include "passes/recover/habits.h"
 #include "passes/recover/recover.h"
+#include "passes/training/training.h"
 
 namespace onnx_mem {
 namespace {
@@ -179,7 +180,8 @@ const Graph& Session::forward(std::int64_t batch, const Scenario& scenario) {
 Graph Session::build(std::int64_t batch, const Scenario& scenario, Stage last) {
   const Passes passes = scenario.pipeline();
   if (forward_ && forward_->first == key_of(batch, scenario))
-    return run_passes(*forward_->second, {end_of(passes, Stage::Forward), end_of(passes, last)}, verifies_);
+    return run_passes(copy_for_step(*forward_->second, scenario.recipe.plan),
+                      {end_of(passes, Stage::Forward), end_of(passes, last)}, verifies_);
   forward_.reset();
   return build_forward(batch, scenario, {passes.begin(), end_of(passes, last)});
 }

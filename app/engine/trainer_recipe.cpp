@@ -87,7 +87,8 @@ void choose_trained(const Training& training, Strings& lines) {
     // fmt's escapes are valid in Python's string literals too.
     add_call(lines, "model = get_peft_model(model, LoraConfig(",
              {fmt::format("r={}", training.adapters.rank),
-              fmt::format("lora_dropout={}", training.adapter_dropout.value_or(false) ? "0.05" : "0.0"),
+              fmt::format("lora_dropout={}",
+                          training.adapter_dropout > 0 ? fmt::to_string(training.adapter_dropout.value_or(0)) : "0.0"),
               "target_modules=" + (targets.empty() ? R"("all-linear")" : fmt::format("{}", targets))},
              "))");
   }
@@ -140,7 +141,7 @@ Adjustments settled_by_recipe(const Scenario& scenario) {
   Adjustments settled;
   if (training.adapters.rank > 0 && !training.adapter_dropout) {
     settled.push_back(
-        {setting::kLoraDropout, "0", [](Request& request) { request.recipe.training.adapter_dropout = false; }});
+        {setting::kLoraDropout, "0", [](Request& request) { request.recipe.training.adapter_dropout = 0; }});
   }
   if (scenario.recipe.has_packed_base() && training.kbit == Kbit::Auto)
     settled.push_back({setting::kKbit, "plain", [](Request& request) { request.recipe.training.kbit = Kbit::Plain; }});

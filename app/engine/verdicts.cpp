@@ -178,10 +178,11 @@ DeviceResults judge_deployed(Session& session, Detail detail, const Result* of_j
 
 }  // namespace
 
-Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt) {
+Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt, std::optional<Estimator> first) {
   const std::vector<Device> devices = scenario.devices;
   Families families;
-  for (std::size_t index = 0; index < devices.size(); ++index) {
+  if (first) families.push_back({{0}, std::move(*first)});
+  for (std::size_t index = families.size(); index < devices.size(); ++index) {
     const auto alike = std::ranges::find_if(families, [&](const Family& family) {
       const Graph& graph = scenario.runtime->capabilities().runs_framework
                                ? session.recovered(session.batch(), scenario.recipe.recovery)

@@ -12,8 +12,9 @@ struct Family {
 };
 using Families = std::list<Family>;
 
-// The first has the first device.
-Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt = Estimator::Doubt::Covered);
+// The first has the first device, and `first` is its estimator if the caller has that already.
+Families families_of(Session& session, Scenario scenario, Estimator::Doubt doubt = Estimator::Doubt::Covered,
+                     std::optional<Estimator> first = {});
 
 // Gives a result its devices, and the facts that their verdicts rest on. The families lose their graphs.
 void judge_devices(Session& session, Families& families, Detail detail, const Result* of_judge, Result& result);

@@ -177,7 +177,7 @@ void set_adapter_dropout(S& s, V text) {
   const Values share = parse_values(text);
   if (share.size() != 1 || share.front() < 0 || share.front() >= 1)
     throw Error(fmt::format("`{}` is not a probability", text), "write a number from 0 to below 1, such as 0.05");
-  s.recipe.training.adapter_dropout = share.front() > 0;
+  s.recipe.training.adapter_dropout = share.front();
 }
 
 // python/onnx_mem/_transformers/heads.py has the class of each.

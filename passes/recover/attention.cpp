@@ -39,8 +39,8 @@ class Finder : private Matcher {
     const TensorId query = before(input(scores), OpId::Mul);
     const TensorId key = before(input(scores, 1), OpId::Mul);
     // PyTorch exports its fused call with both operands scaled by a square root. Hand-written attention does not.
-    found.exported_fused =
-        softmax.source_op.empty() ? query != kNone && key != kNone : contains(softmax.source_op, "scaled_dot_product");
+    found.exported_fused = softmax.source_op.empty() ? query != kNone && key != kNone
+                                                     : contains(softmax.source_op.view(), "scaled_dot_product");
     found.query = query != kNone ? query : input(scores);
     found.key = key != kNone ? key : input(scores, 1);
     // Dynamo transposes the key between two reshapes.
@@ -182,7 +182,7 @@ Known<std::vector<int>> find_implied_masks(const Finder& finder, const Graph& gr
   if (steps.empty()) return {};
   // Dynamo says so where the call itself made the mask.
   const auto is_causal = [](const Node& node) {
-    return node.op == OpId::Trilu && contains(node.source_op, "scaled_dot_product");
+    return node.op == OpId::Trilu && contains(node.source_op.view(), "scaled_dot_product");
   };
   if (std::ranges::count_if(graph.nodes, is_causal) >= std::ssize(steps)) return {std::move(steps), {}};
   Fact fact{Basis::Guess,

@@ -38,7 +38,7 @@ class Fuser : private Matcher {
  private:
   // Dynamo says which operator each node came from, so a pattern written out by hand is not taken for one.
   [[nodiscard]] bool may_be(const Node& node, std::string_view framework_op) const {
-    return !faithful_ || node.source_op.empty() || contains(node.source_op, framework_op);
+    return !faithful_ || node.source_op.empty() || contains(node.source_op.view(), framework_op);
   }
 
   void gated_activation(Node& node) const {
@@ -112,7 +112,7 @@ class Fuser : private Matcher {
       const bool centred = centre != nullptr && input(producer(input(centre, 1), OpId::ReduceMean)) == input(centre);
       // From opset 17 PyTorch exports a real LayerNorm whole, and only Dynamo exports a real RMSNorm at all.
       const bool may_be_layer_norm = node.opset < 17 && may_be(node, "layer_norm");
-      const bool is_one_layer = centred ? may_be_layer_norm : contains(node.source_op, "rms_norm");
+      const bool is_one_layer = centred ? may_be_layer_norm : contains(node.source_op.view(), "rms_norm");
       if (faithful_ && !is_one_layer) continue;
       Rewriter::replace(node, centred ? OpId::LayerNormalization : OpId::RMSNormalization,
                         {centred ? input(centre) : x});

@@ -22,7 +22,7 @@ std::vector<Span> repeated_blocks(const Graph& forward);
 std::vector<Span> block_spans(const Graph& forward);
 
 // Every span that a user can apply: one module, or a run of numbered modules that feed each other. A graph without
-// module names is cut at its cut points.
+// module names is cut at its cut points. They are in the order of their first steps, and then of their last.
 std::vector<Span> candidate_spans(const Graph& forward);
 
 }  // namespace onnx_mem

@@ -1,6 +1,7 @@
 #include "passes/remat/effects.h"
 
 #include <algorithm>
+#include <queue>
 #include <set>
 
 #include "analyzer/memory/cost.h"
@@ -11,35 +12,8 @@ namespace {
 
 constexpr int kForever = INT32_MAX;
 
-// Adds amounts over ranges of steps, and finds the highest sum over a base.
-class Window {
- public:
-  Window(int begin, int end) : begin_(begin), changes_(static_cast<std::size_t>(std::max(end - begin, 0)) + 1) {}
-
-  void add(int from, int to, Bytes bytes) {
-    const auto clamped = [&](int step) {
-      return static_cast<std::size_t>(
-          std::clamp<std::int64_t>(std::int64_t{step} - begin_, 0, std::ssize(changes_) - 1));
-    };
-    if (from >= to) return;
-    changes_[clamped(from)] += bytes;
-    changes_[clamped(to)] -= bytes;
-  }
-
-  [[nodiscard]] Bytes highest(const std::vector<Bytes>* base) const {
-    Bytes sum = 0;
-    Bytes most = 0;
-    for (std::size_t offset = 0; offset + 1 < changes_.size(); ++offset) {
-      sum += changes_[offset];
-      most = std::max(most, sum + (base != nullptr ? (*base)[begin_ + offset] : 0));
-    }
-    return most;
-  }
-
- private:
-  int begin_;
-  std::vector<Bytes> changes_;
-};
+// The timeline's highest point is kept for each stretch of this many steps.
+constexpr int kStretch = 128;
 
 }  // namespace
 
@@ -47,8 +21,11 @@ Effects::Effects(const Graph& step)
     : graph_(&step),
       buffers_(find_buffers(step)),
       timeline_(timeline_of(buffers_)),
-      uses_(buffers_.size()),
-      born_(step.nodes.size()) {
+      highest_in_stretch_((timeline_.total.size() / kStretch) + 1),
+      born_bytes_(step.nodes.size()),
+      uses_(buffers_.size()) {
+  for (std::size_t at = 0; at < timeline_.total.size(); ++at)
+    highest_in_stretch_[at / kStretch] = std::max(highest_in_stretch_[at / kStretch], timeline_.total[at]);
   const auto& nodes = step.nodes;
   const int count = static_cast<int>(std::ranges::find(nodes, Phase::Backward, &Node::phase) - nodes.begin());
   optimizer_from_ = static_cast<int>(std::ranges::find(nodes, Phase::Optimizer, &Node::phase) - nodes.begin());
@@ -56,7 +33,8 @@ Effects::Effects(const Graph& step)
   for (int index = 0; index < std::ssize(buffers_); ++index) {
     if (buffers_[index].resident || step[buffers_[index].owner].origin == Origin::Input) continue;
     buffer_of[index_of(buffers_[index].owner)] = index;
-    born_[buffers_[index].begin].push_back(index);
+    born_bytes_[buffers_[index].begin] += buffers_[index].bytes;
+    if (buffers_[index].begin < count) changes_.push_back({buffers_[index].begin, index});
     uses_[index].last_read = buffers_[index].begin;
   }
   const auto with_buffer = [&](TensorId id, auto visit) {
@@ -72,35 +50,61 @@ Effects::Effects(const Graph& step)
       gradient_step_[forward] = at;
   }
   for (int at = 1; at <= count; ++at) backward_from_[at] = std::min(backward_from_[at], backward_from_[at - 1]);
-  reads_.resize(count);
   flops_before_.push_back(0);
   for (int at = 0; at < count; ++at) {
     flops_before_.push_back(flops_before_.back() + flops_of(step, nodes[at]));
     nodes[at].for_each_read([&](TensorId id) { with_buffer(id, [&](int index) { uses_[index].last_read = at; }); });
-    for (const TensorId id : nodes[at].inputs) with_buffer(id, [&](int index) { reads_[at].push_back(index); });
-    for (const TensorId id : gradient_step_[at] >= 0 ? nodes[at].saved : TensorIds())
-      with_buffer(id, [&](int index) { uses_[index].savers.push_back(at); });
+    for (const TensorId id : nodes[at].inputs)
+      with_buffer(id, [&](int index) { changes_.push_back({at, index, Change::Kind::Read}); });
+    for (const TensorId id : gradient_step_[at] >= 0 ? nodes[at].saved : TensorIds()) {
+      with_buffer(id, [&](int index) {
+        if (uses_[index].first_saver < 0) uses_[index].first_saver = at;
+        uses_[index].last_saver = at;
+      });
+    }
   }
   for (const TensorId id : step.outputs) with_buffer(id, [&](int index) { uses_[index].last_read = kForever; });
+  list_changes();
 
   // Whatever is dropped at the peak has to be made again by its own node, at the least.
+  std::vector<Bytes> at_peak(count);
+  for (const auto& [at, index, kind] : changes_)
+    at_peak[at] +=
+        kind == Change::Kind::Born && buffers_[index].alive_at(timeline_.peak_step) ? buffers_[index].bytes : 0;
   for (int at = 0; at < count; ++at) {
-    Bytes bytes = 0;
-    for (const int index : born_[at])
-      bytes += buffers_[index].alive_at(timeline_.peak_step) ? buffers_[index].bytes : 0;
-    if (bytes > 0)
-      droppable_.emplace_back((flops_before_[at + 1] - flops_before_[at]) / static_cast<double>(bytes), bytes);
+    if (at_peak[at] > 0) droppable_.emplace_back(flops(at, at) / static_cast<double>(at_peak[at]), at_peak[at]);
   }
   std::ranges::sort(droppable_);
 }
 
-Bytes Effects::plain_peak(int first, int end) const {
+// Adds the changes that follow from each buffer's uses.
+void Effects::list_changes() {
+  for (const auto& [at, index, kind] : std::vector(changes_)) {
+    if (kind != Change::Kind::Born) continue;
+    const Use& use = uses_[index];
+    if (use.first_saver >= 0) {
+      changes_.push_back({use.first_saver, index, Change::Kind::FirstSaved});
+      changes_.push_back({use.last_saver, index, Change::Kind::LastSaved});
+    }
+    if (const int last = std::max(use.last_read, use.last_saver); last < forward_count() - 1)
+      changes_.push_back({last + 1, index, Change::Kind::Unused});
+  }
+  std::ranges::stable_sort(changes_, {}, &Change::step);
+}
+
+Bytes Effects::highest(int begin, int end) const {
   Bytes most = 0;
-  for (int at = first; at < end; ++at) most = std::max(most, timeline_.total[at]);
-  const int from = end == forward_count() ? end : backward_from_[end - 1];
-  for (int at = from; at < (first > 0 ? backward_from_[first - 1] : optimizer_from_); ++at)
-    most = std::max(most, timeline_.total[at]);
+  while (begin < end) {
+    const bool is_whole = begin % kStretch == 0 && end - begin >= kStretch;
+    most = std::max(most, is_whole ? highest_in_stretch_[begin / kStretch] : timeline_.total[begin]);
+    begin += is_whole ? kStretch : 1;
+  }
   return most;
+}
+
+Bytes Effects::plain_peak(int first, int end) const {
+  return std::max(highest(first, end), highest(end == forward_count() ? end : backward_from_[end - 1],
+                                               first > 0 ? backward_from_[first - 1] : optimizer_from_));
 }
 
 Bytes Effects::optimizer_peak() const {
@@ -115,65 +119,130 @@ double Effects::least_flops(Bytes budget) const {
   return flops;
 }
 
-Bytes Effects::recompute_peak(int first, int stop, int last) const {
-  Window copies(first, stop + 1);
-  for (int at = first; at <= stop; ++at) {
-    for (const int index : born_[at]) {
-      const Use& use = uses_[index];
-      const bool saved = !use.savers.empty() && use.savers.front() <= last;
-      copies.add(at, saved || use.last_read > stop ? kForever : use.last_read + 1, buffers_[index].bytes);
-    }
-  }
-  return copies.highest(nullptr);
-}
+// A span that starts at one step, and grows by a step at a time.
+class Effects::Sweep {
+ public:
+  Sweep(const Effects& effects, int first)
+      : e_(&effects),
+        first_(first),
+        last_(first - 1),
+        next_(std::ranges::lower_bound(effects.changes_, first, {}, &Change::step)) {}
 
-Effect Effects::of(int first, int last) const {
-  int first_saver = first;
-  int last_saver = last;
-  while (first_saver <= last && gradient_step_[first_saver] < 0) ++first_saver;
-  if (first_saver > last) return {.peak = plain_peak(first, last + 1)};
-  while (gradient_step_[last_saver] < 0) --last_saver;
-  const int trigger = gradient_step_[last_saver];
-  const int stop = last_recomputed(*graph_, last_saver);
+  void extend_to(int last) {
+    while (last_ < last) {
+      ++last_;
+      for (; next_ != e_->changes_.end() && next_->step == last_; ++next_) apply(*next_);
+      for (; !prolonged_.empty() && prolonged_.top().first <= last_; prolonged_.pop())
+        forward_change_ += prolonged_.top().second;
+      forward_peak_ = std::max(forward_peak_, e_->timeline_.total[last_] + forward_change_);
+      copies_peaks_.push_back(std::max(copies_peaks_.back(), copies_));
+      if (e_->gradient_step_[last_] < 0) continue;
+      if (first_saver_ < 0) first_saver_ = last_;
+      last_saver_ = last_;
+    }
+  }
 
-  Effect effect{.stop = stop};
-  Window forward(first, last + 1);
-  Window backward(backward_from_[last], first > 0 ? backward_from_[first - 1] : optimizer_from_);
-  Bytes before_recompute = timeline_.total[trigger];
-  for (const int index : born_[trigger]) before_recompute -= buffers_[index].bytes;
-  std::set<int> inputs;
-  for (int at = first; at <= last; ++at) {
-    for (const int index : reads_[at]) {
-      if (buffers_[index].begin < first) inputs.insert(index);
+  [[nodiscard]] Effect effect() const {
+    if (first_saver_ < 0) return {.peak = e_->plain_peak(first_, last_ + 1)};
+    const int trigger = e_->gradient_step_[last_saver_];
+    Effect effect{.saving = saving_, .stop = last_recomputed(*e_->graph_, last_saver_)};
+    Bytes before_recompute = e_->timeline_.total[trigger] - e_->born_bytes_[trigger] - dropped_;
+    Differences backward{{0, -dropped_}, {trigger, dropped_}};
+    const auto keep = [&](int from, int saver, Bytes bytes) {
+      if (const int to = e_->gradient_step_[saver] + 1; from < to)
+        backward.insert(backward.end(), {{from, bytes}, {to, -bytes}});
+    };
+    // An output stays, beside its copy.
+    for (const int index : outputs_) keep(trigger, e_->uses_[index].first_saver, e_->buffers_[index].bytes);
+    for (const int index : inputs_) {
+      const Buffer& input = e_->buffers_[index];
+      const Use& use = e_->uses_[index];
+      keep(input.end, first_saver_, input.bytes);
+      if (input.end <= trigger) before_recompute += input.bytes;
+      if (input.end <= e_->backward_from_[last_]) effect.saving -= input.bytes;
+      if (use.last_saver >= 0 && use.last_saver < first_ && use.last_read != kForever) effect.orphans += input.bytes;
     }
-    for (const int index : born_[at]) {
-      const Use& use = uses_[index];
-      const Bytes bytes = buffers_[index].bytes;
-      if (use.savers.empty() || use.savers.front() > last) continue;
-      if (use.last_read == kForever) {  // the original stays, beside its copy
-        backward.add(trigger, gradient_step_[use.savers.front()] + 1, bytes);
-        continue;
-      }
-      if (use.savers.back() <= last) {
-        effect.saving += bytes;
-        forward.add(use.last_read + 1, kForever, -bytes);
-      }
-      backward.add(0, trigger, -bytes);
-      before_recompute -= bytes;
+    effect.peak = std::max({forward_peak_, backward_peak(std::move(backward)),
+                            before_recompute + copies_peaks_[effect.stop + 1 - first_]});
+    return effect;
+  }
+
+ private:
+  using Difference = std::pair<int, Bytes>;  // from a step on, so many more bytes than on the timeline
+  using Differences = std::vector<Difference>;
+
+  void apply(const Change& change) {
+    const Buffer& buffer = e_->buffers_[change.buffer];
+    if (buffer.begin < first_) {
+      if (change.kind == Change::Kind::Read && inputs_.insert(change.buffer).second)
+        prolonged_.emplace(buffer.end, buffer.bytes);
+      return;
+    }
+    const Use& use = e_->uses_[change.buffer];
+    switch (change.kind) {
+      case Change::Kind::Born:
+        copies_ += buffer.bytes;
+        break;
+      case Change::Kind::FirstSaved:
+        if (use.last_read == kForever) {
+          outputs_.push_back(change.buffer);
+        } else {
+          dropped_ += buffer.bytes;
+        }
+        break;
+      case Change::Kind::LastSaved:
+        saving_ += use.last_read != kForever ? buffer.bytes : 0;
+        break;
+      case Change::Kind::Unused:
+        // What is saved is now dropped by the first run, and kept by the second.
+        (use.first_saver >= 0 ? forward_change_ : copies_) -= buffer.bytes;
+        break;
+      case Change::Kind::Read:
+        break;
     }
   }
-  for (const int index : inputs) {
-    const Buffer& input = buffers_[index];
-    const Use& use = uses_[index];
-    forward.add(input.end, kForever, input.bytes);
-    backward.add(input.end, gradient_step_[first_saver] + 1, input.bytes);
-    if (input.end <= trigger) before_recompute += input.bytes;
-    if (input.end <= backward_from_[last]) effect.saving -= input.bytes;
-    if (!use.savers.empty() && use.savers.back() < first && use.last_read != kForever) effect.orphans += input.bytes;
+
+  [[nodiscard]] Bytes backward_peak(Differences differences) const {
+    const int end = first_ > 0 ? e_->backward_from_[first_ - 1] : e_->optimizer_from_;
+    differences.emplace_back(end, 0);
+    std::ranges::sort(differences);
+    int from = e_->backward_from_[last_];
+    Bytes sum = 0;
+    Bytes most = 0;
+    for (const auto& [step, bytes] : differences) {
+      if (const int to = std::min(step, end); from < to)
+        most = std::max(most, e_->highest(std::exchange(from, to), to) + sum);
+      sum += bytes;
+    }
+    return most;
   }
-  effect.peak = std::max({forward.highest(&timeline_.total), backward.highest(&timeline_.total),
-                          before_recompute + recompute_peak(first, stop, last)});
-  return effect;
+
+  const Effects* e_;
+  int first_;
+  int last_;
+  std::vector<Change>::const_iterator next_;
+  int first_saver_ = -1;
+  int last_saver_ = -1;
+  std::set<int> inputs_;      // buffers from before the span that it reads, and so keeps
+  std::vector<int> outputs_;  // of the model, that it makes and saves
+  std::priority_queue<Difference, Differences, std::greater<>> prolonged_;  // inputs, from where they would have died
+  Bytes forward_change_ = 0;
+  Bytes forward_peak_ = 0;
+  Bytes dropped_ = 0;                   // saved by the span, and not alive until it runs again
+  Bytes saving_ = 0;                    // the part of that which no later node saves
+  Bytes copies_ = 0;                    // alive in the second run
+  std::vector<Bytes> copies_peaks_{0};  // by the number of steps that it runs
+};
+
+std::vector<Effect> Effects::of(int first, std::span<const int> lasts) const {
+  Sweep sweep(*this, first);
+  std::vector<Effect> effects;
+  effects.reserve(lasts.size());
+  for (const int last : lasts) {
+    sweep.extend_to(last);
+    effects.push_back(sweep.effect());
+  }
+  return effects;
 }
 
 }  // namespace onnx_mem

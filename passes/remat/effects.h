@@ -20,7 +20,8 @@ class Effects {
  public:
   explicit Effects(const Graph& step);
 
-  [[nodiscard]] Effect of(int first, int last) const;
+  // Of the spans from `first` to each of `lasts`, which rise. One sweep serves them all.
+  [[nodiscard]] std::vector<Effect> of(int first, std::span<const int> lasts) const;
   [[nodiscard]] Bytes plain_peak(int first, int end) const;  // of the forward steps [first, end) and their gradients
   [[nodiscard]] Bytes optimizer_peak() const;
   [[nodiscard]] int forward_count() const { return static_cast<int>(gradient_step_.size()); }
@@ -29,19 +30,32 @@ class Effects {
   [[nodiscard]] double least_flops(Bytes budget) const;
 
  private:
+  // These are steps of the forward pass.
   struct Use {
-    int last_read = 0;        // in the forward pass
-    std::vector<int> savers;  // in order
+    int last_read = 0;
+    int first_saver = -1;  // -1: none
+    int last_saver = -1;
   };
-  [[nodiscard]] Bytes recompute_peak(int first, int stop, int last) const;
+  // What happens to a buffer at a step.
+  struct Change {
+    enum class Kind : std::uint8_t { Born, Read, FirstSaved, LastSaved, Unused };
+    int step = 0;
+    int buffer = 0;
+    Kind kind = Kind::Born;
+  };
+  class Sweep;
+
+  void list_changes();
+  [[nodiscard]] Bytes highest(int begin, int end) const;  // of the timeline; 0 for no steps
 
   const Graph* graph_;
   Buffers buffers_;
   Timeline timeline_;
+  std::vector<Bytes> highest_in_stretch_;
+  std::vector<Bytes> born_bytes_;  // by step
   std::vector<Use> uses_;
-  std::vector<std::vector<int>> born_;   // the buffers that each step allocates
-  std::vector<std::vector<int>> reads_;  // the buffers that each forward step reads
-  std::vector<int> gradient_step_;       // of each forward step that saves anything, else -1
+  std::vector<Change> changes_;     // by step
+  std::vector<int> gradient_step_;  // of each forward step that saves anything, else -1
   std::vector<int> backward_from_;  // the first step of the backward pass that belongs to this one or an earlier one
   std::vector<double> flops_before_;
   int optimizer_from_ = 0;

@@ -53,8 +53,12 @@ class Solver {
       std::array<Frontier, 2> here;
       extend(here[0], from[next][0], {.peak = effects.plain_peak(place->first, next)}, {});
       here[1] = here[0];
-      for (const int index : place->second) {
-        Effect effect = effects.of(spans[index].first, spans[index].last);
+      std::vector<int> lasts;
+      for (const int index : place->second) lasts.push_back(spans[index].last);
+      const std::vector<Effect> all = effects.of(place->first, lasts);
+      for (std::size_t choice = 0; choice < all.size(); ++choice) {
+        const int index = place->second[choice];
+        Effect effect = all[choice];
         const int stop = std::max(effect.stop, spans[index].first - 1);
         const Point piece{
             .cost = cost_of(spans[index].first, stop), .flops = effects.flops(spans[index].first, stop), .span = index};
@@ -139,20 +143,31 @@ Planner::Planner(Graph forward, const StepOptions& options, Clock clock)
   for (int at = 0; clock_ && at < effects.forward_count(); ++at)
     seconds_before.push_back(seconds_before.back() + clock_(step, step.nodes[at]));
   checkpoint_cost_ = kCheckpointCharge * seconds_before.back();
-  const Solver solver(effects, spans_, [&](int first, int stop) {
+  const CostOf cost_of = [&](int first, int stop) {
     return clock_ ? seconds_before[stop + 1] - seconds_before[first] + checkpoint_cost_ : effects.flops(first, stop);
-  });
+  };
+  const Solver solver(effects, spans_, cost_of);
   const double forward_flops = std::max(flops_of(forward_), 1.0);
   for (auto point = solver.result().rbegin(); point != solver.result().rend(); ++point) {
     curve_.push_back({point->need, point->flops / forward_flops,
                       std::min(point->flops, effects.least_flops(point->need)) / forward_flops});
-    choices_.push_back(solver.spans_of(*point));
+    choices_.push_back({solver.spans_of(*point), point->cost});
   }
   // Where modules can be named, a plan that can only name tensors is of no use.
-  Plan blocks = blocks_plan(forward_);
-  if (!blocks.empty() && !spans_.empty() && blocks.front().modules.empty() != spans_.front().modules.empty())
-    blocks.clear();
-  blocks_ = measure(std::move(blocks));
+  blocks_ = block_spans(forward_);
+  if (!blocks_.empty() && !spans_.empty() && blocks_.front().modules.empty() != spans_.front().modules.empty())
+    blocks_.clear();
+  for (const Span& span : blocks_)
+    blocks_cost_ += cost_of(span.first, std::max(effects.of(span.first, {&span.last, 1}).front().stop, span.first - 1));
+}
+
+const MeasuredPlan& Planner::measured_blocks() {
+  if (!measured_blocks_) {
+    Plan plan;
+    for (const Span& span : blocks_) plan.push_back(segment_of(forward_, span));
+    measured_blocks_ = measure(std::move(plan));
+  }
+  return *measured_blocks_;
 }
 
 MeasuredPlan Planner::measure(Plan plan) const {
@@ -167,7 +182,7 @@ MeasuredPlan Planner::measure(Plan plan) const {
 const MeasuredPlan& Planner::measured(std::size_t point) {
   if (!measured_.contains(point)) {
     Plan plan;
-    for (const int index : choices_[point]) plan.push_back(segment_of(forward_, spans_[index]));
+    for (const int index : choices_[point].spans) plan.push_back(segment_of(forward_, spans_[index]));
     measured_[point] = measure(std::move(plan));
   }
   return measured_[point];
@@ -181,22 +196,24 @@ MeasuredPlan Planner::lowest() {
   for (std::size_t back = 2;
        back <= std::min(kLowestTried, curve_.size()) && best->peak > curve_[curve_.size() - back].peak; ++back)
     consider(measured(curve_.size() - back));
-  consider(blocks_);
+  consider(measured_blocks());
   return *best;
 }
 
 MeasuredPlan Planner::cheapest(Bytes budget) {
   // The plans that pass both tests only grow in number with the budget, so more budget never costs more.
-  std::vector<MeasuredPlan> within;
-  for (std::size_t point = 0; point < curve_.size() && within.empty(); ++point) {
-    if (curve_[point].peak <= budget && measured(point).peak <= budget) within.push_back(measured(point));
+  for (std::size_t point = 0; point < curve_.size(); ++point) {
+    if (curve_[point].peak > budget || measured(point).peak > budget) continue;
+    // The curve may be thinned, or cautious about a skip connection, so the blocks are weighed as well.
+    const bool blocks_may_win = !measured(point).plan.empty() && blocks_cost_ < choices_[point].cost;
+    return blocks_may_win ? cheaper_within(budget, measured(point)) : measured(point);
   }
-  if (!within.empty() && within.front().plan.empty()) return within.front();
-  // The curve may be thinned, or cautious about a skip connection, so these two are always weighed as well.
-  MeasuredPlan last_resort = lowest();
-  if (last_resort.peak <= budget || within.empty()) within.push_back(std::move(last_resort));
-  if (blocks_.peak <= budget) within.push_back(blocks_);
-  return std::ranges::min(within, {}, &MeasuredPlan::cost);
+  return cheaper_within(budget, lowest());
+}
+
+MeasuredPlan Planner::cheaper_within(Bytes budget, const MeasuredPlan& plan) {
+  const MeasuredPlan& blocks = measured_blocks();
+  return blocks.peak <= budget && blocks.cost < plan.cost ? blocks : plan;
 }
 
 }  // namespace onnx_mem

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "passes/remat/candidates.h"
@@ -40,8 +41,15 @@ class Planner {
   [[nodiscard]] const std::vector<CurvePoint>& curve() const { return curve_; }  // cheapest first
 
  private:
+  struct Choice {
+    std::vector<int> spans;
+    double cost = 0;  // as the solver counts it
+  };
+
   [[nodiscard]] MeasuredPlan measure(Plan plan) const;
   const MeasuredPlan& measured(std::size_t point);
+  const MeasuredPlan& measured_blocks();
+  MeasuredPlan cheaper_within(Bytes budget, const MeasuredPlan& plan);  // that plan, or the blocks
 
   Graph forward_;
   StepOptions options_;
@@ -49,9 +57,11 @@ class Planner {
   double checkpoint_cost_ = 0;
   std::vector<Span> spans_;
   std::vector<CurvePoint> curve_;
-  std::vector<std::vector<int>> choices_;  // the spans of each point
+  std::vector<Choice> choices_;  // of each point
   std::map<std::size_t, MeasuredPlan> measured_;
-  MeasuredPlan blocks_;
+  std::vector<Span> blocks_;
+  double blocks_cost_ = 0;  // as the solver would count it
+  std::optional<MeasuredPlan> measured_blocks_;
 };
 
 }  // namespace onnx_mem

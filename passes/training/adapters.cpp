@@ -54,8 +54,9 @@ Known<std::vector<LinearLayer>> find_targets(const Graph& graph, const Adapters&
 }
 
 // peft's default is 0, but TRL's and most tutorials' is not.
-Known<bool> has_dropout(std::optional<bool> asked) {
-  if (asked) return {*asked, {Basis::User, *asked ? "the adapters have dropout" : "the adapters have no dropout"}};
+Known<bool> has_dropout(std::optional<double> asked) {
+  if (asked)
+    return {*asked > 0, {Basis::User, *asked > 0 ? "the adapters have dropout" : "the adapters have no dropout"}};
   return {
       false,
       {Basis::Guess, fmt::format("the adapters have no dropout, but the range covers some ({})", setting::kLoraDropout),
@@ -121,7 +122,7 @@ class Inserter {
     if (base.hints)
       base.hints = std::make_shared<const NodeHints>(
           NodeHints{.checkpoint = base.hints->checkpoint, .reentrant = base.hints->reentrant});
-    rewriter_.emit(base);
+    rewriter_.emit(Node(base));
 
     const std::int64_t width = result.shape.back();
     const TensorId down = adapter(weight, " (lora_A)", {graph[x].shape.back(), rank_});

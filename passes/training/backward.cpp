@@ -16,6 +16,13 @@ constexpr TensorId kNone = TensorId::None;
 
 OpId underlying_of(const Node& forward) { return forward.op == OpId::Stated ? forward.underlying : forward.op; }
 
+// Enough for most steps, so that the lists are not moved as they grow.
+void reserve_for_step(Graph& step, const Graph& forward, bool recomputes) {
+  const std::size_t growth = recomputes ? 4 : 3;
+  step.nodes.reserve(growth * forward.nodes.size());
+  step.tensors.reserve(growth * forward.tensors.size() + forward.nodes.size());
+}
+
 // Autograd runs the forward nodes' gradients in reverse order. Each becomes one node, which frees what it saved.
 class Backward {
  public:
@@ -33,9 +40,7 @@ class Backward {
 
   void run() {
     step_ = static_cast<int>(graph_->nodes.size());
-    const std::size_t growth = plan_.empty() ? 3 : 4;
-    graph_->nodes.reserve(growth * graph_->nodes.size());
-    graph_->tensors.reserve((growth + 1) * graph_->tensors.size());
+    reserve_for_step(*graph_, *graph_, !plan_.empty());
     const int count = step_;
     seed();
     for (step_ = count - 1; step_ >= 0; --step_) {
@@ -60,7 +65,8 @@ class Backward {
   Tensor& tensor(TensorId id) { return (*graph_)[id]; }
 
   TensorId make(TensorId of, DType dtype, Shape shape, Ints strides = {}) {
-    Tensor gradient;
+    outputs_.push_back(static_cast<TensorId>(graph_->tensors.size()));
+    Tensor& gradient = graph_->tensors.emplace_back();
     gradient.name = tensor(of).name.suffixed(" (gradient)");
     gradient.role = Role::Gradient;
     gradient.dtype = dtype;
@@ -68,7 +74,7 @@ class Backward {
     gradient.layout = tensor(of).layout;
     gradient.shape = std::move(shape);
     gradient.strides = std::move(strides);
-    return outputs_.emplace_back(graph_->add(std::move(gradient)));
+    return outputs_.back();
   }
 
   TensorId make_like(TensorId of, Ints strides = {}) {
@@ -86,18 +92,23 @@ class Backward {
 
   // Emits a node that writes the tensors made since the last one.
   void emit(OpId op, TensorIds inputs, TensorIds held = {}) {
-    const bool seeding = step_ == std::ssize(graph_->nodes);
-    const Node* forward = seeding ? nullptr : &graph_->nodes[step_];
-    graph_->nodes.push_back({.op = op,
-                             .underlying = seeding ? OpId::Other : underlying_of(*forward),
-                             .foreign_op = seeding ? Name() : forward->foreign_op,
-                             .name = seeding ? Name("loss.backward") : forward->name,
-                             .module = seeding ? ModuleId::Root : forward->module,
-                             .phase = Phase::Backward,
-                             .forward_step = step_,
-                             .inputs = std::move(inputs),
-                             .outputs = std::exchange(outputs_, {}),
-                             .held = std::move(held)});
+    Node& node = graph_->nodes.emplace_back();
+    node.op = op;
+    node.phase = Phase::Backward;
+    node.forward_step = step_;
+    node.inputs = std::move(inputs);
+    node.outputs = outputs_;
+    outputs_.clear();
+    node.held = std::move(held);
+    if (op == OpId::Seed) {
+      node.name = "loss.backward";
+      return;
+    }
+    const Node& forward = graph_->nodes[step_];
+    node.underlying = underlying_of(forward);
+    node.foreign_op = forward.foreign_op;
+    node.name = forward.name;
+    node.module = forward.module;
   }
 
   void seed() {
@@ -252,7 +263,7 @@ class Backward {
     const Checkpoint* segment = checkpoint(node);
     if (derivative_of(node).gradient == Gradient::Product) reads.front() = as_matrices(node, reads.front());
     for (const TensorId id : node.saved) reads.push_back(segment != nullptr ? segment->recomputed(id) : id);
-    std::vector<std::pair<TensorId, TensorId>> results;
+    ShortList<std::pair<TensorId, TensorId>> results;
     for (std::size_t slot = 0; slot < node.inputs.size(); ++slot) {
       const TensorId input = node.inputs[slot];
       if (input != kNone && tensor(input).requires_grad && derivative_of(node, slot).gradient != Gradient::None)
@@ -305,9 +316,17 @@ class Backward {
 
 }  // namespace
 
-Graph with_backward(Graph forward, const Plan& plan, const StepOptions& options) {
-  Backward(forward, plan, options).run();
-  return forward;
+Graph copy_for_step(const Graph& forward, const Plan& plan) {
+  Graph copy;
+  reserve_for_step(copy, forward, !plan.empty());
+  copy = forward;
+  return copy;
+}
+
+Graph with_backward(const Graph& forward, const Plan& plan, const StepOptions& options) {
+  Graph step = copy_for_step(forward, plan);
+  Backward(step, plan, options).run();
+  return step;
 }
 
 Pass add_backward(Plan plan, StepOptions options) {

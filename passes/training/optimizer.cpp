@@ -18,7 +18,7 @@ struct State {
   Shape shape;
 };
 
-std::vector<State> state_of(const Tensor& parameter, Optimizer optimizer, bool is_embedding) {
+ShortList<State> state_of(const Tensor& parameter, Optimizer optimizer, bool is_embedding) {
   const auto full = [&](const char* suffix) { return State{suffix, parameter.dtype, parameter.shape}; };
   switch (optimizer) {
     case Optimizer::AdamW:
@@ -31,7 +31,7 @@ std::vector<State> state_of(const Tensor& parameter, Optimizer optimizer, bool i
       return {full(" (square_avg)")};
     case Optimizer::Adafactor: {
       if (parameter.rank() < 2) return {full(" (variance)")};
-      std::vector factors{full(" (row_var)"), full(" (col_var)")};
+      ShortList<State> factors{full(" (row_var)"), full(" (col_var)")};
       factors[0].shape.back() = 1;
       factors[1].shape[parameter.shape.size() - 2] = 1;
       return factors;

@@ -34,7 +34,9 @@ Pass cover_label_assignment(const Training& training);
 Pass shard_state(Parallel parallel, bool keeps_master);
 Pass offload_optimizer();
 
+// A copy with room for what add_backward adds.
+Graph copy_for_step(const Graph& forward, const Plan& plan);
 // What add_backward does. The forward nodes and tensors keep their places.
-Graph with_backward(Graph forward, const Plan& plan, const StepOptions& options);
+Graph with_backward(const Graph& forward, const Plan& plan, const StepOptions& options);
 
 }  // namespace onnx_mem

@@ -22,8 +22,8 @@ struct Call {
   int group = 0;
   int buffer = 0;
   bool allocates = false;
-  Bytes tiny_rise = 0;  // the most that they add at any time
-  Bytes tiny_change = 0;
+  int tiny_rise = 0;  // the most that they add at any time. These two count in units of the alignment
+  int tiny_change = 0;
 };
 
 // What a step asks of the allocator. Blocks of a fixed size up to `LargestSummed` get no call of their own.
@@ -39,7 +39,7 @@ struct Calls {
       } else if (size > 0) {
         // The group after the last has no bytes.
         Call& last = list.empty() ? list.emplace_back(Call{static_cast<int>(all.groups.size())}) : list.back();
-        last.tiny_change += event.allocates ? size : -size;
+        last.tiny_change += static_cast<int>((event.allocates ? size : -size) / kAlignment);
         last.tiny_rise = std::max(last.tiny_rise, last.tiny_change);
       }
     };
@@ -81,12 +81,12 @@ class CachingAllocator {
       in_use_ -= pool.size_of(block);
       pool.give_back(block);
     }
-    const Bytes most_tiny = tiny_ + call.tiny_rise;
+    const Bytes most_tiny = tiny_ + (call.tiny_rise * kAlignment);
     const Bytes tiny_segments = (most_tiny + kSmallSegment - 1) & -kSmallSegment;
     peaks_.in_use = std::max(peaks_.in_use, in_use_ + most_tiny);
     peaks_.pinned = std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments);
     peaks_.reserved = std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments);
-    tiny_ += call.tiny_change;
+    tiny_ += call.tiny_change * kAlignment;
   }
 
   [[nodiscard]] const Replay& peaks() const { return peaks_; }
@@ -181,7 +181,8 @@ Replay replay(Allocator allocator, const Workload& workload) {
   Sizes sizes(workload.sizes.size() + 1);
   std::ranges::transform(workload.sizes, sizes.begin(), [](Bytes bytes) { return round_up(bytes, kAlignment); });
   std::vector<int> blocks(workload.allocations().blocks.size() + 1);
-  const std::array lists{&calls.weights, &calls.step, &calls.optimizer_state, &calls.update, &calls.step, &calls.update};
+  const std::array lists{&calls.weights, &calls.step, &calls.optimizer_state,
+                         &calls.update,  &calls.step, &calls.update};
   for (const auto* list : std::span(lists).first(workload.allocations().is_whole_program ? 4 : lists.size())) {
     for (const Call& call : *list) allocator.serve(call, sizes[call.group], blocks[call.buffer]);
   }

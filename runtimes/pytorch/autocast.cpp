@@ -60,7 +60,7 @@ Policy policy_of(const Node& node) {
 // These read half precision and write float32 directly. A plain export's reduction may stand for one that does not.
 bool widens_by_itself(const Node& node) {
   return one_of(node.op, {OpId::Softmax, OpId::LogSoftmax}) ||
-         (node.hints && lists().with_float_result.contains(node.source_op));
+         (node.hints && lists().with_float_result.contains(node.source_op.text()));
 }
 
 class Autocaster {

@@ -22,7 +22,10 @@ void add_block(Graph& graph, const char* name, Bytes bytes, Role role, std::pair
     graph.outside.push_back({graph.add(byte_block(name, bytes, role)), steps.first, steps.second, use});
 }
 
-Bytes bytes_of_all(const Graph& graph, const std::set<TensorId>& ids) {
+// Each counts once.
+Bytes bytes_of_all(const Graph& graph, std::vector<TensorId> ids) {
+  std::ranges::sort(ids);
+  ids.erase(std::ranges::unique(ids).begin(), ids.end());
   Bytes bytes = 0;
   for (const TensorId id : ids) bytes = checked_add(bytes, graph.size_of(id));
   return bytes;
@@ -36,14 +39,14 @@ struct Gradients {
 
 Gradients gradients_of(const Graph& graph) {
   std::vector<bool> is_written(graph.tensors.size());
-  std::set<TensorId> fresh;
-  std::set<TensorId> summed;
+  std::vector<TensorId> fresh;
+  std::vector<TensorId> summed;
   for (const Node& node : graph.nodes) {
     node.for_each_output([&](TensorId id) { is_written[index_of(id)] = true; });
     if (node.phase != Phase::Optimizer) continue;
     for (const TensorId id : node.inputs) {
       const TensorId storage = graph.storage_of(id);
-      if (graph[storage].role == Role::Gradient) (is_written[index_of(storage)] ? fresh : summed).insert(storage);
+      if (graph[storage].role == Role::Gradient) (is_written[index_of(storage)] ? fresh : summed).push_back(storage);
     }
   }
   return {bytes_of_all(graph, fresh), bytes_of_all(graph, summed)};
@@ -52,10 +55,10 @@ Gradients gradients_of(const Graph& graph) {
 // What the model returns. A recording shows a returned cache as variables that live until the loss is done.
 Bytes returned_bytes(const Graph& graph) {
   std::vector<bool> is_from_model(graph.tensors.size());
-  std::set<TensorId> returned;
+  std::vector<TensorId> returned;
   const auto add = [&](TensorId id) {
     const TensorId storage = graph.storage_of(id);
-    if (is_from_model[index_of(storage)] && graph[storage].role == Role::Activation) returned.insert(storage);
+    if (is_from_model[index_of(storage)] && graph[storage].role == Role::Activation) returned.push_back(storage);
   };
   for (const Node& node : graph.nodes) {
     if (node.phase == Phase::Forward) node.for_each_output([&](TensorId id) { is_from_model[index_of(id)] = true; });

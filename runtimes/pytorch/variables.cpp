@@ -13,8 +13,10 @@ constexpr std::size_t kLongestInlineList = 2;
 
 // The caller of a module holds its arguments until it returns, and so does the module a list that it has gathered.
 void hold_arguments(Graph& graph) {
+  const std::vector<Call> calls = find_calls(graph);
+  if (calls.empty()) return;
   const Wiring wiring(graph);
-  for (const Call& call : find_calls(graph)) {
+  for (const Call& call : calls) {
     std::set<TensorId> arguments;
     for (int step = call.first; step <= call.last; ++step) {
       const Node& node = graph.nodes[step];

@@ -29,7 +29,7 @@ class Views {
   }
 
  private:
-  void emit(Node node) {
+  void emit(Node&& node) {
     erase_all(node.outputs, kNone);
     if (node.input(0) != kNone && !node.outputs.empty() && tensor(node.outputs[0]).kind == Kind::Tensor) lay_out(node);
     rewriter_.emit(std::move(node));

@@ -1,5 +1,5 @@
 // Keras's mixed policies: variables stay in float32, and every layer casts them and computes in 16 bits.
-#include <map>
+#include <vector>
 
 #include "analyzer/ir/rewriter.h"
 #include "passes/precision.h"
@@ -34,17 +34,17 @@ void mix(Graph& graph, DType half) {
   }
   if (habits_of(graph).from_keras) widen_scores(graph);
   // Other casts lie inside the loops that read them.
-  std::map<TensorId, TensorId> copies;
+  std::vector<TensorId> copies(graph.tensors.size(), TensorId::None);
   Rewriter rewriter(graph);
   rewriter.rebuild([&](Node& node, int) {
     for (TensorId& id : node.inputs) {
       if (!is_library_call(node) || id == TensorId::None || graph[id].dtype != DType::Float32) continue;
-      if (!copies.contains(id)) {
+      if (copies[index_of(id)] == TensorId::None) {
         Tensor copy = derived_from(graph[id], " (half)");
         copy.dtype = half;
-        copies[id] = rewriter.emit(node, OpId::Cast, {id}, std::move(copy));
+        copies[index_of(id)] = rewriter.emit(node, OpId::Cast, {id}, std::move(copy));
       }
-      id = copies[id];
+      id = copies[index_of(id)];
     }
     // A reshape cannot change a type, and an input that is only reshaped has not met a layer yet.
     if (is_reshaping(node.op) && node.output(0) != TensorId::None)

@@ -57,11 +57,11 @@ Padding padding_at(const Graph& graph, const Buffers& buffers, int step) {
     padding.wasted += wasted;
     if (tensor.rank() < 2) continue;
     const std::int64_t width = tensor.layout == Layout::BatchAndChannels ? tensor.shape[1] : tensor.shape.back();
-    padding.worst.push_back({tensor.name, tensor.shape, wasted, round_up(width, kTileWidth)});
+    const auto place = std::ranges::upper_bound(padding.worst, wasted, std::greater(), &Padding::Padded::wasted);
+    if (place - padding.worst.begin() == kListedTensors) continue;
+    padding.worst.insert(place, {tensor.name, tensor.shape, wasted, round_up(width, kTileWidth)});
+    if (std::ssize(padding.worst) > kListedTensors) padding.worst.pop_back();
   }
-  const auto listed = std::min(std::ssize(padding.worst), kListedTensors);
-  std::ranges::stable_sort(padding.worst, std::greater(), &Padding::Padded::wasted);
-  padding.worst.resize(listed);
   return padding;
 }
 

@@ -165,7 +165,7 @@ TEST(Modules, ComeFromDynamoMetadataOrElseFromTheWeight) {
     ["neg"] y = Neg(b)
   })");
   EXPECT_EQ(graph.file->exporter, Exporter::Dynamo);
-  EXPECT_EQ(graph.nodes[0].source_op, "relu");
+  EXPECT_EQ(graph.nodes[0].source_op.text(), "relu");
   EXPECT_EQ(module_of(graph, "a"), "body.0.act");
   EXPECT_EQ(module_of(graph, "b"), "body.0.conv");
   EXPECT_EQ(module_of(graph, "y"), "");

@@ -152,7 +152,8 @@ void Retargeter::adapt_window() {
   if (node().op == OpId::Conv || padded || element_count(old_result()) == 0 || kernel.size() + 2 != old(0).size())
     return;
   const bool global = std::ranges::equal(kernel, std::span(old(0)).subspan(2));
-  if (!global && !contains(node().source_op, "adaptive") && !(node().op == OpId::AveragePool && old_result() == old(0)))
+  if (!global && !contains(node().source_op.view(), "adaptive") &&
+      !(node().op == OpId::AveragePool && old_result() == old(0)))
     return;
   Ints strides = kernel;
   for (std::size_t i = 0; i < kernel.size(); ++i) {
