@@ -60,17 +60,13 @@ std::vector<Task> tasks_of(const std::vector<Job>& jobs) {
   return tasks;
 }
 
-// Every job needs the same further batches, so one thread makes them while the others start. Only a thread without a
-// job makes the one that may not be needed.
-void prepare_anchors(Session& session, const Job& job, bool is_idle) {
-  std::vector<std::int64_t> batches{far_batch(session)};
-  if (is_idle && near_batch(session) != session.batch()) batches.push_back(near_batch(session));
-  const Scenario& scenario = job.scenario;
-  const auto runs_framework = [](const Runtime* runtime) { return runtime->capabilities().runs_framework; };
+// Every job needs the same further batch. One thread makes it while the others start.
+void prepare_anchor(Session& session, const Job& job) {
+  if (!session.inputs().batch() || job.detail <= Detail::Verdicts) return;
   try {
-    for (const std::int64_t batch : batches) session.shaped(batch);
-    if (!runs_framework(scenario.runtime) && std::ranges::none_of(scenario.judges, runs_framework)) return;
-    for (const std::int64_t batch : batches) session.recovered(batch, scenario.recipe.recovery);
+    const std::int64_t batch = far_batch(session);
+    session.shaped(batch);
+    if (job.scenario.runtime->capabilities().runs_framework) session.recovered(batch, job.scenario.recipe.recovery);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the jobs find that the model refuses other batches
   }
 }
@@ -80,16 +76,14 @@ void prepare_anchors(Session& session, const Job& job, bool is_idle) {
 std::vector<Result> analyze_all(Session& session, const std::vector<Job>& jobs, std::size_t threads) {
   if (threads == 0) threads = std::min<std::size_t>(platform::thread_count(), kMostThreads);
   const std::vector<Task> tasks = tasks_of(jobs);
-  const bool searches = !jobs.empty() && session.inputs().batch() && jobs.back().detail > Detail::Verdicts;
-  threads = std::min<std::size_t>(threads, std::max<std::size_t>(tasks.size(), searches ? 2 : 1));
+  threads = std::min(threads, tasks.size());
   session.shaped(session.batch());
   std::vector<Outcome> outcomes(jobs.size());
   // The longest start first: the first task, which has judges, and then the others from the last.
   std::atomic<std::ptrdiff_t> left = std::ssize(tasks);
   const auto work = [&](Session& own, std::size_t worker) {
     if (worker > 0) platform::prepare_thread();
-    if (worker == 1 && searches) prepare_anchors(own, jobs.back(), tasks.size() == 1);
-    if (worker >= tasks.size()) return;
+    if (worker == 1) prepare_anchor(own, jobs.back());
     for (std::ptrdiff_t index = --left; index >= 0; index = --left) {
       const auto [job, judge] = tasks[(index + 1) % std::ssize(tasks)];
       const Result* of_judge = nullptr;
