@@ -22,16 +22,6 @@ std::optional<DType> dtype_named(std::string_view name) {
 
 std::string_view name_of(DType dtype) { return kDTypes[static_cast<std::size_t>(dtype)].name; }
 
-bool is_float(DType dtype) {
-  return dtype == DType::Float32 || dtype == DType::Float16 || dtype == DType::BFloat16 || dtype == DType::Float64;
-}
-
-bool is_differentiable(DType dtype) {
-  return is_float(dtype) || dtype == DType::Complex64 || dtype == DType::Complex128;
-}
-
-bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
-
 bool is_integer(DType dtype) { return name_of(dtype).starts_with("int") || name_of(dtype).starts_with("uint"); }
 
 }  // namespace onnx_mem

@@ -82,9 +82,12 @@ DType dtype_from_onnx(std::int64_t code);
 std::optional<DType> dtype_named(std::string_view name);
 std::string_view name_of(DType dtype);  // NumPy's name
 constexpr int bits_of(DType dtype) { return kDTypes[static_cast<std::size_t>(dtype)].bits; }
-bool is_float(DType dtype);           // 16 bits or wider: the types that models compute and train in
-bool is_differentiable(DType dtype);  // those, and complex numbers
-bool is_half(DType dtype);
+constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+// 16 bits or wider: the types that models compute and train in.
+constexpr bool is_float(DType dtype) { return dtype == DType::Float32 || dtype == DType::Float64 || is_half(dtype); }
+constexpr bool is_differentiable(DType dtype) {
+  return is_float(dtype) || dtype == DType::Complex64 || dtype == DType::Complex128;
+}
 bool is_integer(DType dtype);
 
 }  // namespace onnx_mem

@@ -45,14 +45,6 @@ Wiring::Wiring(const Graph& graph)
   for (const TensorId id : graph.outputs) outputs_[index_of(id)] = true;
 }
 
-int Wiring::producer(TensorId id) const { return index_of(id) < producers_.size() ? producers_[index_of(id)] : -1; }
-
-std::span<const int> Wiring::readers(TensorId id) const {
-  const std::size_t index = index_of(id);
-  if (index >= producers_.size()) return {};
-  return std::span(readers_).subspan(first_reader_[index], first_reader_[index + 1] - first_reader_[index]);
-}
-
 int Wiring::sole_reader(TensorId id) const {
   const auto steps = readers(id);
   return !steps.empty() && steps.front() == steps.back() && !is_output(id) ? steps.front() : -1;

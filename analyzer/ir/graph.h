@@ -183,8 +183,15 @@ std::string describe(const Node& node);       // "node `head/Gemm` (Gemm)"
 class Wiring {
  public:
   explicit Wiring(const Graph& graph);
-  [[nodiscard]] int producer(TensorId id) const;  // -1: none
-  [[nodiscard]] std::span<const int> readers(TensorId id) const;
+  // -1: none
+  [[nodiscard]] int producer(TensorId id) const {
+    return index_of(id) < producers_.size() ? producers_[index_of(id)] : -1;
+  }
+  [[nodiscard]] std::span<const int> readers(TensorId id) const {
+    const std::size_t index = index_of(id);
+    if (index >= producers_.size()) return {};
+    return std::span(readers_).subspan(first_reader_[index], first_reader_[index + 1] - first_reader_[index]);
+  }
   [[nodiscard]] int sole_reader(TensorId id) const;  // -1: none, several, or a graph output
   [[nodiscard]] bool is_output(TensorId id) const { return index_of(id) < outputs_.size() && outputs_[index_of(id)]; }
 

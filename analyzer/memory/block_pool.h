@@ -31,6 +31,7 @@ class BlockPool {
     int before = kNoBlock;
     int after = kNoBlock;  // of a spare one: the next spare
     bool free = false;
+    bool was_emptied = false;  // it is in emptied_
   };
   [[nodiscard]] bool is_whole_segment(int block) const {
     return std::max(blocks_[block].before, blocks_[block].after) == kNoBlock;
@@ -114,12 +115,13 @@ inline void BlockPool::give_back(int block) {
   list(block);
   if (!is_whole_segment(block)) return;
   empty_ += blocks_[block].size;
-  emptied_.push_back(block);
+  if (!std::exchange(blocks_[block].was_emptied, true)) emptied_.push_back(block);
 }
 
 inline void BlockPool::release_empty_segments() {
   reserved_ -= std::exchange(empty_, 0);
   for (const int block : emptied_) {
+    blocks_[block].was_emptied = false;
     if (blocks_[block].free && is_whole_segment(block)) unlist(block);
   }
   emptied_.clear();

@@ -26,7 +26,7 @@ void check_total(std::span<const Buffer> buffers) {
 
 }  // namespace
 
-Buffers find_unsized_buffers(const Graph& graph) {
+Buffers find_buffers(const Graph& graph, const std::function<Bytes(const Tensor&)>& size_of) {
   const int steps = std::max(static_cast<int>(graph.nodes.size()), 1);
   Buffers buffers;
   buffers.reserve(graph.tensors.size());
@@ -39,8 +39,8 @@ Buffers find_unsized_buffers(const Graph& graph) {
       if (owned < 0) {
         owned = static_cast<int>(buffers.size());
         const bool resident = !writes || owner != id;
-        buffers.push_back({owner, resident ? 0 : step, resident ? steps : step, 0, graph[owner].role,
-                           resident, graph[owner].purpose});
+        buffers.push_back({owner, resident ? 0 : step, resident ? steps : step, size_of(graph[owner]),
+                           graph[owner].role, resident, graph[owner].purpose});
       }
       index = owned;
     }
@@ -54,15 +54,14 @@ Buffers find_unsized_buffers(const Graph& graph) {
   for (const TensorId id : graph.outputs) touch(id, steps - 1, false);
   for (const Outside& outside : graph.outside) {
     if (outside.use == Outside::Use::Certain)
-      buffers.push_back({outside.tensor, outside.begin, outside.end, 0, graph[outside.tensor].role});
+      buffers.push_back(
+          {outside.tensor, outside.begin, outside.end, size_of(graph[outside.tensor]), graph[outside.tensor].role});
   }
   return buffers;
 }
 
 Buffers find_buffers(const Graph& graph) {
-  Buffers buffers = find_unsized_buffers(graph);
-  for (Buffer& buffer : buffers) buffer.bytes = graph.size_of(buffer.owner);
-  return buffers;
+  return find_buffers(graph, [&](const Tensor& tensor) { return graph.size_of(tensor); });
 }
 
 void throw_over_total() { throw Error("the tensors are over the limit of 1 EiB in all", "check the input size"); }

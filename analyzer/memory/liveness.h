@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -18,8 +19,9 @@ namespace onnx_mem {
 //
 // A view keeps its storage alive. A graph input lives until its last use, and a graph output to the end.
 Buffers find_buffers(const Graph& graph);
-Buffers find_unsized_buffers(const Graph& graph);  // the same, with 0 bytes each
-[[noreturn]] void throw_over_total();              // of all buffers together
+// The same, where `size_of` is called once for each buffer, in their order.
+Buffers find_buffers(const Graph& graph, const std::function<Bytes(const Tensor&)>& size_of);
+[[noreturn]] void throw_over_total();  // of all buffers together
 
 using BytesByRole = std::array<Bytes, kRoleCount>;
 constexpr Bytes bytes_of(const BytesByRole& bytes, Role role) { return bytes[static_cast<std::size_t>(role)]; }

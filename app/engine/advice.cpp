@@ -130,6 +130,14 @@ class Adviser {
       offer({to_batch(batch)}, "a smaller batch", "more steps, or accumulate gradients");
   }
 
+  // Whether the verdict could improve with no optimizer at all.
+  [[nodiscard]] bool optimizer_matters() const {
+    Bytes most = 0;
+    for (const BytesByRole& step : asked().timeline.by_role) most = std::max(most, bytes_of(step, Role::Optimizer));
+    // A range is within a factor of two of the peak.
+    return fit().need.low - (2 * most) <= device().capacity;
+  }
+
   void for_training() {
     const bool may_mix = may_change(Lever::Types) && is_unreduced(recipe().precision);
     const bool may_remat = may_change(Lever::Plans) && recipe().remat == Remat::None;
@@ -144,7 +152,7 @@ class Adviser {
     if (may_remat && !splits)
       accumulate(may_mix ? Adjustments{amp, to(Remat::Blocks)} : Adjustments{to(Remat::Blocks)},
                  "checkpointed blocks and ");
-    if (may_change(Lever::State) && is_adam(recipe().training.step.optimizer)) {
+    if (may_change(Lever::State) && is_adam(recipe().training.step.optimizer) && optimizer_matters()) {
       if (trials_->library() == Library::Keras ||
           !offer({to(Optimizer::Adam8Bit)}, "8-bit optimizer state", "needs bitsandbytes"))
         offer({to(Optimizer::Sgd)}, "an optimizer without state", "needs tuning again");

@@ -8,7 +8,8 @@
 namespace onnx_mem {
 namespace {
 
-// The line of live tensors is drawn through this batch and twice it.
+// The line of live tensors is drawn through this batch and twice it. Where tensors are padded, both are doubled, so
+// that they are not padded to one size.
 constexpr std::int64_t kTypicalBatch = 64;
 // Of a device, what live tensors usually fill. It only decides where a search starts.
 constexpr double kUsualShare = 0.95;
@@ -22,9 +23,10 @@ constexpr std::int64_t kLargestBatch = std::int64_t{1} << 24;
 }  // namespace
 
 BatchSearch::BatchSearch(Estimator& estimator) : estimator_(&estimator) {
-  const Bytes typical = estimator.demand_at(kTypicalBatch).live();
-  live_per_sample_ = std::max<Bytes>((estimator.demand_at(2 * kTypicalBatch).live() - typical) / kTypicalBatch, 1);
-  live_without_samples_ = typical - (kTypicalBatch * live_per_sample_);
+  const std::int64_t batch = kTypicalBatch * (estimator.scenario().runtime->capabilities().pads_tensors ? 2 : 1);
+  const Bytes typical = estimator.demand_at(batch).live();
+  live_per_sample_ = std::max<Bytes>((estimator.demand_at(2 * batch).live() - typical) / batch, 1);
+  live_without_samples_ = typical - (batch * live_per_sample_);
 }
 
 std::optional<Requirement> BatchSearch::requirement_at(std::int64_t batch, const Device& device) {

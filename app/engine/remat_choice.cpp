@@ -15,8 +15,10 @@ constexpr double kLeastTightening = 0.995;
 void plan_to_fit(Session& session, const Scenario& scenario, Planner& planner, RematChoice& choice) {
   RematResult& remat = choice.remat;
   const Device& device = scenario.devices.front();
-  MeasuredPlan chosen =
-      planner.cheapest(scenario.is_compiled() ? INT64_MAX : scenario.recipe.budget.value_or(device.capacity));
+  // A calibration may leave more room than the usual margins do.
+  const Environment& environment = scenario.request.environment;
+  const Bytes most = environment.calibration ? device.capacity : room_on(device, environment);
+  MeasuredPlan chosen = planner.cheapest(scenario.is_compiled() ? INT64_MAX : scenario.recipe.budget.value_or(most));
   for (int tries = 0;; ++tries) {
     Estimator& estimator = choice.estimator.emplace(session, scenario.with(chosen.plan));
     const Requirement need = estimator.requirement(device);

@@ -81,7 +81,7 @@ struct Result {
   std::string evidence;  // how far the verdicts have been checked
   Facts facts;
   Facts runtime_facts;  // those of them that its runtime found
-  Strings unused;  // a sentence for each option that had no effect
+  Strings unused;       // a sentence for each option that had no effect
   std::vector<Alternative> alternatives;
   std::optional<HostReport> host;
   std::optional<ScriptReport> script;
@@ -100,7 +100,8 @@ struct Result {
 
 // SafeBatches leaves out what tables of several scenarios do not show: max_batch, times, the shares of the peak and
 // what a plan recomputes.
-// Needs is for the trials of a search: it also leaves out the description of the model, and the alternatives.
+// Needs is for the trials of a search: it also leaves out the description of the model, the modules of tensors, and
+// the alternatives.
 enum class Detail : std::uint8_t { Needs, Verdicts, SafeBatches, Batches, Everything };
 
 // `of_judge` is the result of the same job under the first of its judges, which then need not be asked again.

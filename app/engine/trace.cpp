@@ -1,6 +1,5 @@
 #include "app/engine/trace.h"
 
-#include <boost/container_hash/hash.hpp>
 #include <boost/unordered/unordered_flat_map.hpp>
 
 #include <algorithm>
@@ -34,13 +33,18 @@ class Trace::Collector {
 
   Allocations run() {
     const Graph& graph = *graph_;
-    const Buffers buffers = find_unsized_buffers(graph);
+    // Tensors are large, so each is grouped when it is first met.
+    std::vector<int> groups;
+    groups.reserve(graph.tensors.size());
+    const Buffers buffers = find_buffers(graph, [&](const Tensor& tensor) {
+      groups.push_back(group_of(tensor, Use::Certain));
+      return Bytes{0};
+    });
     all_.blocks.reserve(buffers.size() + (graph.nodes.size() / 2));
-    for (const Buffer& buffer : buffers) add(buffer, Use::Certain);
+    for (std::size_t index = 0; index < buffers.size(); ++index) add(buffers[index], groups[index]);
     add_kernel_memory();
-    for (const Outside& outside : graph.outside) {
-      if (outside.use != Use::Certain)
-        add({outside.tensor, outside.begin, outside.end, 0, graph[outside.tensor].role}, outside.use);
+    for (const auto& [id, begin, end, use] : graph.outside) {
+      if (use != Use::Certain) add({id, begin, end, 0, graph[id].role}, group_of(graph[id], use));
     }
     all_.input_count = graph.inputs.size();
     all_.is_whole_program = graph.file->script != nullptr;
@@ -51,33 +55,44 @@ class Trace::Collector {
  private:
   void add_kernel_memory() {
     const Graph& graph = *graph_;
+    std::vector<int> workspaces(graph.nodes.size(), -1);  // the group of each step's
     for (int step = 0; step < std::ssize(graph.nodes); ++step) {
       const Node& node = graph.nodes[step];
       if (node.phase == Phase::Optimizer) all_.optimizer_step = std::min(all_.optimizer_step, step);
-      const bool is_gradient = node.op == OpId::Gradient && is_convolution(node.underlying) && node.forward_step >= 0 &&
-                               node.forward_step < step;
-      if (const Bytes bytes = workspace_of(graph, is_gradient ? graph.nodes[node.forward_step] : node); bytes > 0)
-        add({.begin = step, .end = step + 1, .bytes = bytes}, Use::Workspace);
+      if (node.op == OpId::Gradient && is_convolution(node.underlying) && node.forward_step >= 0 &&
+          node.forward_step < step) {
+        workspaces[step] = workspaces[node.forward_step];
+      } else if (const Bytes bytes = workspace_of(graph, node); bytes > 0) {
+        workspaces[step] = group_of(bytes, Use::Workspace);
+      }
+      if (workspaces[step] >= 0) add({.begin = step, .end = step + 1}, workspaces[step]);
       if (const auto size = trace_->runtime_->scratch_of(graph, node))
-        add({.begin = step, .end = step + 1, .bytes = scaled(graph.size_of(size->tensor), size->share)}, Use::Scratch);
+        add({.begin = step, .end = step + 1}, group_of(scaled(graph.size_of(size->tensor), size->share), Use::Scratch));
     }
   }
 
-  void add(const Buffer& buffer, Use use) {
-    const Tensor* tensor = buffer.owner != TensorId::None ? &(*graph_)[buffer.owner] : nullptr;
-    const int group = tensor != nullptr && tensor->kind == Kind::Tensor
-                          ? group_of(tensor->dtype, tensor->layout, tensor->shape, use)
-                          : group_of(DType::UInt8, Layout::LastAxes, {tensor ? tensor->bytes() : buffer.bytes}, use);
+  void add(const Buffer& buffer, int group) {
+    const Use use = all_.groups[group].use;
     if (use == Use::Certain && !buffer.resident && buffer.purpose != Purpose::Scratch)
       trace_->arrays_[group].is_indexed = true;
     all_.blocks.push_back(
         {buffer.owner, buffer.begin, buffer.end, group, buffer.role, buffer.resident, buffer.purpose, use});
   }
 
+  int group_of(Bytes bytes, Use use) { return group_of(DType::UInt8, Layout::LastAxes, {bytes}, use); }
+  int group_of(const Tensor& tensor, Use use) {
+    return tensor.kind == Kind::Tensor ? group_of(tensor.dtype, tensor.layout, tensor.shape, use)
+                                       : group_of(tensor.bytes(), use);
+  }
+
   int group_of(DType dtype, Layout layout, const Shape& shape, Use use) {
     std::vector<Array>& arrays = trace_->arrays_;
-    std::size_t hash = boost::hash_value(std::tuple(dtype, layout, use));
-    boost::hash_range(hash, shape.begin(), shape.end());
+    // The map mixes the bits.
+    constexpr std::uint64_t kPrime = 1'000'003;
+    std::uint64_t hash = 0;
+    for (const int part : {static_cast<int>(dtype), static_cast<int>(layout), static_cast<int>(use)})
+      hash = (hash * kPrime) + part;
+    for (const std::int64_t extent : shape) hash = (hash + extent) * kPrime;
     // Two kinds with one hash are rare, and the second takes the next free one.
     for (;; ++hash) {
       const auto [entry, is_new] = groups_.try_emplace(hash, static_cast<int>(arrays.size()));
@@ -95,7 +110,7 @@ class Trace::Collector {
   const Graph* graph_;
   Trace* trace_;
   Allocations all_;
-  boost::unordered_flat_map<std::size_t, int> groups_;  // by hash
+  boost::unordered_flat_map<std::uint64_t, int> groups_;  // by hash
 };
 
 Trace::Trace(const Graph& graph, const Runtime& runtime, std::int64_t batch) : Trace(runtime, batch) {

@@ -73,8 +73,6 @@ Trials::Trials(Session& session, Result result, const Latitude& latitude, std::i
     : session_(&session),
       may_change_types_(!latitude.held.contains(Lever::Types)),
       enough_(enough),
-      size_(session.size()),
-      batch_(session.batch()),
       advice_{std::move(result)} {
   const Capabilities& can = asked().scenario.runtime->capabilities();
   if (request().from_keras && can.runs_keras) library_ = Library::Keras;
@@ -83,9 +81,13 @@ Trials::Trials(Session& session, Result result, const Latitude& latitude, std::i
   if (can.runs_large_models && recipe().trains() && is_of_transformers) library_ = Library::Transformers;
 }
 
-const Graph& Trials::recovered() {
-  if (session_->size() != size_) session_->resize(size_);
-  return session_->recovered(batch_, recipe().recovery);
+const Graph& Trials::recovered() { return session_->recovered(session_->batch(), recipe().recovery); }
+
+Session& Trials::session_at(const SizeRequest& size) {
+  if (size == session_->size()) return *session_;
+  if (!resized_) resized_.emplace(*session_);
+  if (resized_->size() != size) resized_->resize(size);
+  return *resized_;
 }
 
 Request Trials::changed_by(const Adjustments& adjustments) const {
@@ -113,11 +115,10 @@ std::optional<Result> Trials::with_only(const Adjustments& adjustments, Detail d
   if (std::ranges::count(advice_.remedies, Verdict::Fits, &Remedy::verdict) >= enough_) return std::nullopt;
   const Request changed = changed_by(adjustments);
   try {
-    if (changed.size != session_->size()) session_->resize(changed.size);
     if (const Script* script = session_->script();
         script != nullptr && !why_not_on(changed.devices.front(), *script).empty())
       return std::nullopt;
-    return analyze(*session_, scenarios_of(changed).front(), detail);
+    return analyze(session_at(changed.size), scenarios_of(changed).front(), detail);
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -169,7 +170,7 @@ bool Trials::offer(const Adjustments& adjustments, const std::string& descriptio
 std::int64_t Trials::safe_batch(const Adjustments& adjustments) {
   const std::optional<Result> result =
       completed(adjustments).empty() ? asked() : with(adjustments, Detail::SafeBatches);
-  return result ? std::min(result->devices.front().safe_batch.value_or(0), batch_ - 1) : 0;
+  return result ? std::min(result->devices.front().safe_batch.value_or(0), session_->batch() - 1) : 0;
 }
 
 std::optional<std::int64_t> Trials::most_tokens(const Adjustments& adjustments) {
@@ -205,7 +206,6 @@ Advice Trials::finish() {
     const double time = remedy.effect == Consequence::SameResult ? remedy.time_ratio.value_or(HUGE_VAL) : 0;
     return std::tuple(remedy.verdict, remedy.effect, time);
   });
-  if (session_->size() != size_) session_->resize(size_);
   return std::move(advice_);
 }
 

@@ -32,22 +32,22 @@ class Trials {
   // Keeps a change if it improves the verdict, and says whether it fits for certain.
   bool offer(const Adjustments& adjustments, const std::string& description, std::string cost);
   void record(Remedy remedy) { advice_.remedies.push_back(std::move(remedy)); }
-  Advice finish();  // and gives the session its size back
+  Advice finish();
 
  private:
   [[nodiscard]] const DeviceResult& fit() const { return asked().devices.front(); }
   [[nodiscard]] const Device& device() const { return fit().device; }
   [[nodiscard]] const Request& request() const { return asked().scenario.request; }
   [[nodiscard]] const Recipe& recipe() const { return asked().scenario.recipe; }
+  Session& session_at(const SizeRequest& size);
   [[nodiscard]] Request changed_by(const Adjustments& adjustments) const;
   std::optional<Result> with_only(const Adjustments& adjustments, Detail detail = Detail::Needs);
   [[nodiscard]] Strings code_for(const Adjustments& adjustments, const Result& result) const;
 
   Session* session_;
+  std::optional<Session> resized_;  // for other sizes, so that the requested one keeps its graphs
   bool may_change_types_;
   std::int64_t enough_;
-  SizeRequest size_;
-  std::int64_t batch_;
   Library library_ = Library::None;
   Advice advice_;
   // A change that is found to fit is offered next.

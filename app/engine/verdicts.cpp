@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "analyzer/ir/error.h"
 #include "app/engine/batch_search.h"
 #include "app/engine/remat_choice.h"
 
@@ -72,8 +73,12 @@ void find_replanned_batches(Session& session, Scenario scenario, Detail detail, 
 bool is_searched_with_other_plan(Session& session, Estimator& estimator) {
   const Scenario& scenario = estimator.scenario();
   if (!is_replanned(scenario.recipe, scenario.recipe.plan)) return false;
-  return scenario.recipe.remat != Remat::Blocks ||
-         (session.batch() == 1 && plan_at_limit(session, scenario) != scenario.recipe.plan);
+  if (scenario.recipe.remat != Remat::Blocks) return true;
+  try {
+    return session.inputs().batch() == 1 && plan_at_limit(session, scenario) != scenario.recipe.plan;
+  } catch (const Error&) {
+    return false;  // the model refuses other batches
+  }
 }
 
 // `earlier` are the results of another runtime that has to hold too, if any.
@@ -90,8 +95,10 @@ Judgement judge(Session& session, const Scenario& scenario, Families& families, 
     estimator.drop_graph();
   }
   for (auto& [members, estimator] : families) {
+    // This comes first, since the estimator's next graph can start from the forward pass that it builds.
+    const bool has_other_plan = detail > Detail::Verdicts && is_searched_with_other_plan(session, estimator);
     const bool searches = detail > Detail::Verdicts && estimator.batch_can_change();
-    const bool replans = searches && is_searched_with_other_plan(session, estimator);
+    const bool replans = searches && has_other_plan;
     std::optional<BatchSearch> search;
     if (searches && !replans) search.emplace(estimator);
     for (const std::size_t index : members) {

@@ -51,11 +51,11 @@ std::string why_untrainable(const Graph& recovered, const Training& training) {
       return fmt::format("the gradient of {} is not modelled", describe(node));
   }
   if (has_adapters) return "";
+  const std::vector<bool> learns = carries_gradient(recovered);
+  if (std::ranges::any_of(recovered.outputs, [&](TensorId id) { return learns[index_of(id)]; })) return "";
   if (count_parameters(recovered) == 0) return "it has no parameters";
   if (std::ranges::any_of(recovered.tensors, &Tensor::frozen)) return "";  // the recipe may thaw them
-  const std::vector<bool> learns = carries_gradient(recovered);
-  const bool reached = std::ranges::any_of(recovered.outputs, [&](TensorId id) { return learns[index_of(id)]; });
-  return reached ? "" : "no output has a gradient; export it without its final ArgMax or threshold";
+  return "no output has a gradient; export it without its final ArgMax or threshold";
 }
 
 namespace {

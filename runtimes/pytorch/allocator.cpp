@@ -81,17 +81,20 @@ class CachingAllocator {
       in_use_ -= pool.size_of(block);
       pool.give_back(block);
     }
-    const Bytes most_tiny = tiny_ + (call.tiny_rise * kAlignment);
-    const Bytes tiny_segments = (most_tiny + kSmallSegment - 1) & -kSmallSegment;
-    peaks_.in_use = std::max(peaks_.in_use, in_use_ + most_tiny);
-    peaks_.pinned = std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments);
-    peaks_.reserved = std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments);
+    if (call.allocates || call.tiny_rise > 0) note_peaks(tiny_ + (call.tiny_rise * kAlignment));
     tiny_ += call.tiny_change * kAlignment;
   }
 
   [[nodiscard]] const Replay& peaks() const { return peaks_; }
 
  private:
+  void note_peaks(Bytes most_tiny) {
+    const Bytes tiny_segments = (most_tiny + kSmallSegment - 1) & -kSmallSegment;
+    peaks_.in_use = std::max(peaks_.in_use, in_use_ + most_tiny);
+    peaks_.pinned = std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments);
+    peaks_.reserved = std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments);
+  }
+
   int place(Bytes size) {
     const bool small = size <= kLargestSmall;
     BlockPool& pool = pools_[small ? 0 : 1];

@@ -21,21 +21,21 @@ bool may_return_view(const Graph& graph, const Node& backward, const Tensor& gra
 }
 
 void sum_in_place(Graph& graph) {
+  std::vector<const Node*> sums;
   std::vector<const Node*> writer(graph.tensors.size());
   std::vector<const Node*> last_user(graph.tensors.size());  // of each storage
   for (const Node& node : graph.nodes) {
     if (node.phase == Phase::Forward) continue;
+    if (node.op == OpId::GradientSum) sums.push_back(&node);
     node.for_each_output([&](TensorId id) { writer[index_of(id)] = &node; });
     node.for_each_read([&](TensorId id) { last_user[index_of(graph.storage_of(id))] = &node; });
   }
-  std::vector<const Node*> sums;
-  for (const Node& node : graph.nodes) {
-    if (node.op != OpId::GradientSum) continue;
-    const TensorId earlier = node.inputs[0];
+  std::erase_if(sums, [&](const Node* sum) {
+    const TensorId earlier = sum->inputs[0];
     const Node* source = writer[index_of(earlier)];
-    const bool is_sole_owner = last_user[index_of(earlier)] == &node && graph.storage_of(node.inputs[1]) != earlier;
-    if (is_sole_owner && source != nullptr && !may_return_view(graph, *source, graph[earlier])) sums.push_back(&node);
-  }
+    const bool is_sole_owner = last_user[index_of(earlier)] == sum && graph.storage_of(sum->inputs[1]) != earlier;
+    return !is_sole_owner || source == nullptr || may_return_view(graph, *source, graph[earlier]);
+  });
   for (const Node* sum : sums) graph[sum->outputs[0]].view_of = graph.storage_of(sum->inputs[0]);
 }
 

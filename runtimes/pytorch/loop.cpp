@@ -61,6 +61,7 @@ Bytes returned_bytes(const Graph& graph) {
     if (is_from_model[index_of(storage)] && graph[storage].role == Role::Activation) returned.push_back(storage);
   };
   for (const Node& node : graph.nodes) {
+    if (node.phase > Phase::Loss) break;
     if (node.phase == Phase::Forward) node.for_each_output([&](TensorId id) { is_from_model[index_of(id)] = true; });
     if (node.phase == Phase::Loss && node.hints) std::ranges::for_each(node.hints->variables, add);
   }

@@ -21,6 +21,7 @@ TensorIds expanded(const TensorIds& ids, const Sources& table) {
       result.push_back(id);
     }
   }
+  if (result.size() < 2) return result;
   std::ranges::sort(result);
   result.erase(std::ranges::unique(result).begin(), result.end());
   return result;
