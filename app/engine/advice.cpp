@@ -134,15 +134,18 @@ class Adviser {
   [[nodiscard]] bool optimizer_matters() const {
     Bytes most = 0;
     for (const BytesByRole& step : asked().timeline.by_role) most = std::max(most, bytes_of(step, Role::Optimizer));
-    // A range is within a factor of two of the peak.
-    return fit().need.low - (2 * most) <= device().capacity;
+    // The low end falls with the peak. Twice the share leaves room for what is not in proportion to it.
+    const double share = ratio(most, std::max<Bytes>(asked().peak(), 1));
+    return scaled(fit().need.low, 1 - (2 * share)) <= device().capacity;
   }
 
   void for_training() {
     const bool may_mix = may_change(Lever::Types) && is_unreduced(recipe().precision);
     const bool may_remat = may_change(Lever::Plans) && recipe().remat == Remat::None;
     const Adjustment amp = to(Precision::Amp);
+    if (may_remat) trials_->start({to(Remat::Auto)});
     const bool mixes = may_mix && offer({amp}, "mixed precision", "16-bit arithmetic");
+    if (may_mix && may_remat && !mixes) trials_->start({amp, to(Remat::Auto)});
     // A smaller batch comes first, since it is easier to apply than a plan.
     bool splits = may_mix && !mixes && accumulate({amp}, "mixed precision and ");
     if (may_mix && may_remat && !mixes)

@@ -67,6 +67,9 @@ TensorRow row_of(const Graph& graph, const std::vector<int>& steps, const Buffer
 void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Result& result) {
   result.timeline = timeline_of(buffers);
   const int peak = result.timeline.peak_step;
+  result.roles_at_peak = result.timeline.by_role[peak];
+  const bool is_brief = detail == Detail::SafeBatches || detail == Detail::Needs;
+  if (is_brief) result.timeline.by_role = std::vector<BytesByRole>();
   if (peak < std::ssize(graph.nodes)) {
     result.peak_node = graph.nodes[peak].name.text();
     result.peak_module = graph.module(graph.nodes[peak].module).path;
@@ -81,7 +84,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
     if (detail == Detail::Everything) result.buffers.push_back(row_of(graph, steps, buffer));
     if (!buffer.alive_at(peak)) continue;
     alive.push_back(&buffer);
-    if (detail == Detail::SafeBatches || detail == Detail::Needs) continue;
+    if (is_brief) continue;
     const TensorRow row = row_of(graph, steps, buffer);
     by_module[graph.file->script ? row.module : group_of(row.module)] += row.bytes;
     by_operator[row.op] += row.bytes;

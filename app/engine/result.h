@@ -67,7 +67,8 @@ struct Result {
   std::int64_t trainable_parameters = 0;
   double flops = 0;  // of one forward pass
 
-  Timeline timeline;
+  Timeline timeline;  // with Detail::SafeBatches or Needs, without the roles of each step
+  BytesByRole roles_at_peak{};
   std::string peak_node;
   std::string peak_module;  // empty where the file names none
   Phase peak_phase = Phase::Forward;
@@ -95,7 +96,7 @@ struct Result {
   [[nodiscard]] std::int64_t batch_in_all(std::int64_t each, const Device& device) const {
     return script && script->splits_batch ? each : checked_mul(each, device.replicas);
   }
-  [[nodiscard]] Bytes at_peak(Role role) const { return bytes_of(timeline.by_role[timeline.peak_step], role); }
+  [[nodiscard]] Bytes at_peak(Role role) const { return bytes_of(roles_at_peak, role); }
 };
 
 // SafeBatches leaves out what tables of several scenarios do not show: max_batch, times, the shares of the peak and

@@ -11,6 +11,7 @@
 #include "app/engine/deployment_advice.h"
 #include "app/engine/script_request.h"
 #include "app/engine/trainer_recipe.h"
+#include "app/platform.h"
 
 namespace onnx_mem {
 namespace {
@@ -49,6 +50,18 @@ std::optional<double> seconds_per_sample(const Result& result) {
 
 bool is_same(const Adjustment& one, const Adjustment& other) {
   return one.setting == other.setting && one.value == other.value;
+}
+
+// Nothing, where the model refuses the change.
+std::optional<Result> tried(Session& session, const Request& changed, Detail detail) {
+  try {
+    if (const Script* script = session.script();
+        script != nullptr && !why_not_on(changed.devices.front(), *script).empty())
+      return std::nullopt;
+    return analyze(session, scenarios_of(changed).front(), detail);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 std::optional<Bytes> sure_need(const std::optional<Result>& result) {
@@ -113,13 +126,15 @@ std::optional<Result> Trials::with(const Adjustments& adjustments, Detail detail
 
 std::optional<Result> Trials::with_only(const Adjustments& adjustments, Detail detail) {
   if (std::ranges::count(advice_.remedies, Verdict::Fits, &Remedy::verdict) >= enough_) return std::nullopt;
+  const auto started = std::ranges::find_if(started_, [&](const Started& each) {
+    return detail == Detail::Needs && std::ranges::equal(each.adjustments, adjustments, is_same);
+  });
+  if (started != started_.end()) return started->result.get();
   const Request changed = changed_by(adjustments);
   try {
-    if (const Script* script = session_->script();
-        script != nullptr && !why_not_on(changed.devices.front(), *script).empty())
-      return std::nullopt;
-    return analyze(session_at(changed.size), scenarios_of(changed).front(), detail);
+    return tried(session_at(changed.size), changed, detail);
   } catch (const Error&) {
+    resized_.reset();  // it refused the size
     return std::nullopt;
   }
 }
@@ -127,8 +142,24 @@ std::optional<Result> Trials::with_only(const Adjustments& adjustments, Detail d
 bool Trials::fits_with(const Adjustments& adjustments) {
   std::optional<Result> result = with(adjustments);
   if (!result || result->devices.front().verdict != Verdict::Fits) return false;
-  last_fitting_.emplace(adjustments, std::move(*result));
+  // It is offered next.
+  std::promise<std::optional<Result>> known;
+  known.set_value(std::move(result));
+  started_.push_back({completed(adjustments), known.get_future()});
   return true;
+}
+
+void Trials::start(const Adjustments& adjustments) {
+  if (enough_ != INT64_MAX || (request().threads == 0 ? platform::thread_count() : request().threads) == 1) return;
+  Adjustments typed = completed(adjustments);
+  // Each holds several graphs, so they run one after another.
+  auto work = [session = *session_, changed = changed_by(typed), earlier = last_started_]() mutable {
+    if (earlier.valid()) earlier.wait();
+    Session own = std::move(session);  // which is freed when this returns
+    return tried(own, changed, Detail::Needs);
+  };
+  last_started_ = std::async(std::launch::async | std::launch::deferred, std::move(work));
+  started_.push_back({std::move(typed), last_started_});
 }
 
 Strings Trials::code_for(const Adjustments& adjustments, const Result& result) const {
@@ -142,9 +173,7 @@ Strings Trials::code_for(const Adjustments& adjustments, const Result& result) c
 
 bool Trials::offer(const Adjustments& adjustments, const std::string& description, std::string cost) {
   Adjustments typed = completed(adjustments);
-  const auto last = std::exchange(last_fitting_, std::nullopt);
-  const bool is_known = last && std::ranges::equal(last->first, adjustments, is_same);
-  const std::optional<Result> result = is_known ? last->second : with_only(typed);
+  const std::optional<Result> result = with_only(typed);
   if (!result) return false;
   const DeviceResult& changed = result->devices.front();
   const bool lacks_more = !changed.lacks.empty() && (changed.lacks != fit().lacks || changed.device.id != device().id);
@@ -176,9 +205,9 @@ std::int64_t Trials::safe_batch(const Adjustments& adjustments) {
 std::optional<std::int64_t> Trials::most_tokens(const Adjustments& adjustments) {
   if (!asked().tokens) return std::nullopt;
   const auto need_at = [&](std::int64_t length) {
-    Adjustments tried = adjustments;
-    tried.push_back(to_tokens(length));
-    return sure_need(adjustments.empty() ? with_only(tried) : with(tried));
+    Adjustments longer = adjustments;
+    longer.push_back(to_tokens(length));
+    return sure_need(adjustments.empty() ? with_only(longer) : with(longer));
   };
   const std::int64_t tokens = adjustments.empty() ? largest_from(asked(), *asked().tokens, kTokens, 1, need_at)
                                                   : largest_within(kTokens, device().capacity, need_at);
@@ -196,7 +225,7 @@ std::optional<Resolution> Trials::largest_resolution() {
     // A volume keeps its depth.
     return Resolution{rounded(given->height), rounded(given->width), given->depth};
   };
-  const auto need_at = [&](std::int64_t tried) { return sure_need(with_only({to(at(tried))})); };
+  const auto need_at = [&](std::int64_t longer) { return sure_need(with_only({to(at(longer))})); };
   const std::int64_t side = largest_from(asked(), std::max(given->height, given->width), kLongerSide, 2, need_at);
   return side > 0 ? std::optional(at(side)) : std::nullopt;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+
 #include "app/engine/remedies.h"
 
 namespace onnx_mem {
@@ -23,6 +25,8 @@ class Trials {
   // Nothing, where the model refuses the size.
   std::optional<Result> with(const Adjustments& adjustments, Detail detail = Detail::Needs);
   bool fits_with(const Adjustments& adjustments);
+  // Begins a slow trial on another thread. It must keep the size, and be sure to be offered later.
+  void start(const Adjustments& adjustments);
 
   // The largest sizes that fit for certain. The batch is below the one that was asked, or 0.
   std::int64_t safe_batch(const Adjustments& adjustments);
@@ -50,8 +54,12 @@ class Trials {
   std::int64_t enough_;
   Library library_ = Library::None;
   Advice advice_;
-  // A change that is found to fit is offered next.
-  std::optional<std::pair<Adjustments, Result>> last_fitting_;
+  struct Started {
+    Adjustments adjustments;
+    std::shared_future<std::optional<Result>> result;
+  };
+  std::vector<Started> started_;
+  std::shared_future<std::optional<Result>> last_started_;
 };
 
 }  // namespace onnx_mem

@@ -29,6 +29,7 @@ class BfcArena {
 
   std::optional<int> take(Bytes bytes);  // nothing, where the limit forbids it
   void give_back(int block);
+  void set_limit(Bytes limit) { limit_ = limit; }
 
   [[nodiscard]] const std::vector<Region>& regions() const { return regions_; }
   [[nodiscard]] Bytes reserved() const { return pool_.reserved(); }

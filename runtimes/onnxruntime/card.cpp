@@ -59,6 +59,7 @@ class Placement {
     runs.first(arena);
     first_run_ = {arena.most_in_use(), arena.reserved(), arena.reserved()};
     least_ = outside_ + arena.least_limit();
+    after_first_ = std::make_unique<const BfcArena>(arena);
     runs.next(arena);
     unlimited_ = outside_ + arena.reserved();
   }
@@ -66,12 +67,17 @@ class Placement {
   [[nodiscard]] const Replay& first_run() const { return first_run_; }
   [[nodiscard]] Bytes unlimited() const { return unlimited_; }
 
+  void drop_arena() { after_first_.reset(); }  // which only saves time, and is large
+
   // What the runs need. It is above the limit if they fail there, as they may when the pattern takes the last room.
   [[nodiscard]] Bytes need_under(Bytes limit) const {
     if (unlimited_ <= limit || outside_ >= limit) return least_;
-    BfcArena arena(grows_exactly_, limit - outside_);
+    // A first run that stays under the limit does not feel it.
+    const bool is_known = after_first_ && after_first_->reserved() <= limit - outside_;
+    BfcArena arena = is_known ? *after_first_ : BfcArena(grows_exactly_);
+    arena.set_limit(limit - outside_);
     Runs runs(*calls_, *sizes_, pattern_);
-    if (!load(arena) || !runs.first(arena)) return std::max(least_, limit + 1);
+    if (!is_known && (!load(arena) || !runs.first(arena))) return std::max(least_, limit + 1);
     // A smaller last region may send tensors to earlier ones, which then hold more than they do without a limit.
     const Bytes need = std::min(least_, outside_ + arena.least_limit());
     return runs.next(arena) ? need : std::max(least_, limit + 1);
@@ -88,6 +94,7 @@ class Placement {
   std::optional<Bytes> pattern_;
   bool grows_exactly_;
   Bytes outside_ = 0;
+  std::unique_ptr<const BfcArena> after_first_;
   Replay first_run_;
   Bytes least_ = 0;
   Bytes unlimited_ = 0;
@@ -132,6 +139,9 @@ class CardDemand : public Demand {
     if (workload().schedule->has(Use::Scratch)) cover(made<Use::Scratch>(with_scratch_));
     if (has_copies) cover(made<Use::Workspace>(with_workspaces_));
     most = std::max(with_margin(most + workspace_beside(most)), need);
+    for (std::optional<Placement>* placement : {&usual_, &shared_, &with_scratch_, &with_workspaces_}) {
+      if (*placement) (*placement)->drop_arena();
+    }
     return {live(), need, most, std::clamp(shared.unlimited(), need, std::max(limit, need))};
   }
 
