@@ -1,4 +1,4 @@
-# Builds Protobuf, Abseil and ONNX from their pinned source packages, for targets that have no pinned binaries.
+# Builds Protobuf, Abseil and ONNX from their pinned source packages, for wheels and for targets without pinned binaries.
 include(FetchContent)
 install_pins("${CMAKE_CURRENT_LIST_DIR}/source-build.txt" "${ONNX_MEM_PREFIX}")
 

@@ -9,15 +9,14 @@ trap 'rm -rf "$scratch"' EXIT
 python3 -m venv "$scratch/venv"
 tools=$scratch/venv/bin
 "$tools/pip" install --quiet wheel >&2
-"$tools/pip" wheel --no-deps --wheel-dir "$scratch" . >&2
+# The libraries are compiled into the program, since loading some 60 shared ones takes as long as a small analysis.
+"$tools/pip" wheel --no-deps --wheel-dir "$scratch" . -Cbuild-dir=build-wheel -Ccmake.define.ONNX_MEM_FROM_SOURCE=ON >&2
 "$tools/wheel" unpack --dest "$scratch/files" "$scratch"/*.whl >&2
 
 # auditwheel would move the program and put a Python launcher in its place, which takes longer than an analysis.
-# So its two checks are made here: all but glibc is bundled, and the tag is the newest glibc that any file asks for.
-libraries=("$scratch"/files/*/*.data/data/lib/onnx-mem/*)
-headers=$(objdump --private-headers "$scratch"/files/*/*.data/scripts/onnx-mem "${libraries[@]}")
-outside=$(awk '$1 == "NEEDED" { print $2 }' <<<"$headers" | sort -u |
-  grep -vxFf <(basename -a "${libraries[@]}") | grep -vE '^(ld-linux|lib(c|m|dl|rt|pthread)\.so)' || true)
+# So its two checks are made here: it needs only glibc, and the tag is the newest glibc that it asks for.
+headers=$(objdump --private-headers "$scratch"/files/*/*.data/scripts/onnx-mem)
+outside=$(awk '$1 == "NEEDED" { print $2 }' <<<"$headers" | grep -vE '^(ld-linux|lib(c|m|dl|rt|pthread)\.so)' || true)
 if [ -n "$outside" ]; then
   echo "error: the wheel needs libraries that it does not hold: $outside" >&2
   exit 1

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "analyzer/ir/einsum.h"
 #include "analyzer/ir/operators.h"
-#include "analyzer/ir/text.h"
 
 namespace onnx_mem {
 namespace {
@@ -11,12 +11,11 @@ namespace {
 bool only_moves(const Node& node) { return is_in(node.op, family::kMoving); }
 
 double einsum_products(const Graph& graph, const Node& node) {
-  const std::string_view equation = node.attributes.text("equation");
-  const Strings terms = split(equation.substr(0, equation.find("->")), ',');
+  const Strings terms = Equation(node).operands;
   std::map<char, std::int64_t> sizes;
   for (std::size_t slot = 0; slot < terms.size() && node.input(slot) != TensorId::None; ++slot) {
     const Shape& shape = graph[node.inputs[slot]].shape;
-    const std::string_view term = trimmed(terms[slot]);
+    const std::string_view term = terms[slot];
     for (std::size_t back = 1; back <= std::min(term.size(), shape.size()); ++back)
       sizes[term[term.size() - back]] = shape[shape.size() - back];
   }

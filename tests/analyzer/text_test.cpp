@@ -6,6 +6,8 @@
 #include <array>
 #include <random>
 
+#include "analyzer/ir/name.h"
+
 namespace onnx_mem {
 namespace {
 
@@ -60,6 +62,14 @@ TEST(Glob, AgreesWithFnmatch) {
     }
   }
   EXPECT_GT(matches, 1000);
+}
+
+TEST(Name, KeepsEverySuffix) {
+  const Name weight(std::string("fc.") + "weight");
+  EXPECT_EQ(weight.suffixed(" (a)").suffixed(" (b)").suffixed(" (c)").text(), "fc.weight (a) (b) (c)");
+  EXPECT_EQ(weight.suffixed(" (b)").suffixed(" (a)").text(), "fc.weight (b) (a)");
+  EXPECT_EQ(weight.text(), "fc.weight");
+  EXPECT_EQ(Name().suffixed(" (a)").text(), " (a)");
 }
 
 }  // namespace

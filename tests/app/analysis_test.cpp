@@ -1,7 +1,9 @@
 
 
+#include "app/engine/advice.h"
 #include "app/engine/engine.h"
 #include "app/engine/estimator.h"
+#include "app/report/report.h"
 #include "tests/support/support.h"
 
 namespace onnx_mem {
@@ -22,13 +24,16 @@ class Sample : public testing::TestWithParam<std::tuple<std::string, std::string
 
 TEST_P(Sample, ASolvedBatchEqualsADirectAnalysis) {
   const Scenario asked = scenario();
-  Session session = session_at(2);
-  Estimator estimator(session, asked.with(direct(2).remat.plan));
-  for (const std::int64_t batch : {1, 5, 33, 200}) {
-    const Requirement solved = estimator.demand_at(batch).on(asked.devices[0], {});
-    const Requirement need = direct(batch).devices[0].need;
-    EXPECT_EQ(solved.central, need.central) << "batch " << batch;
-    EXPECT_EQ(solved.high, need.high) << "batch " << batch;
+  // At a batch of 1, a transformer has views in place of some copies.
+  for (const std::int64_t requested : {1, 2}) {
+    Session session = session_at(requested);
+    Estimator estimator(session, asked.with(direct(requested).remat.plan));
+    for (const std::int64_t batch : {3 - requested, std::int64_t{5}, std::int64_t{33}, std::int64_t{200}}) {
+      const Requirement solved = estimator.demand_at(batch).on(asked.devices[0], {});
+      const Requirement need = direct(batch).devices[0].need;
+      EXPECT_EQ(solved.central, need.central) << "batch " << batch << " from " << requested;
+      EXPECT_EQ(solved.high, need.high) << "batch " << batch << " from " << requested;
+    }
   }
 }
 
@@ -93,9 +98,48 @@ TEST(Devices, GetTheSameAnswerAloneAndInAList) {
 TEST(Estimator, DoesNotDrawALineThroughASizeThatIsQuadraticInTheBatch) {
   const std::string model = "g (float[n,8] x) => (y) { t = Transpose(x)  y = MatMul(x, t) }";
   const Scenario scenario = scenario_of("--runtime graph --device t4");
-  Session session = session_of(model, "--batch 2");
-  EXPECT_EQ(Estimator(session, scenario).demand_at(5000).on(scenario.devices[0], {}).central,
-            analyzed(model, "--batch 5000 --runtime graph --device t4").devices[0].need.central);
+  for (const char* flags : {"--batch 1", "--batch 2", "--batch 3"}) {
+    Session session = session_of(model, flags);
+    EXPECT_EQ(Estimator(session, scenario).demand_at(5000).on(scenario.devices[0], {}).central,
+              analyzed(model, "--batch 5000 --runtime graph --device t4").devices[0].need.central)
+        << flags;
+  }
+}
+
+TEST(Estimator, KeepsApartTensorsThatHaveOneShapeOnlyAtTheRequestedBatch) {
+  const std::string model = "g (float[n,256] x) => (y) <float[1,256] w = {}> { y = Add(x, w) }";
+  const Scenario scenario = scenario_of("--runtime graph --no-reuse --device t4");
+  Session session = session_of(model, "--batch 1");
+  // x and y have a KiB for each sample, and w has one.
+  EXPECT_EQ(Estimator(session, scenario).demand_at(10).live(), 21 * kKiB);
+}
+
+TEST(Overview, GivesInferenceTheVerdictsThatItGetsAlone) {
+  const auto first_of = [](const std::string& flags) {
+    Session session = sample_session("resnet50", 1);
+    return survey(session, request_of(settings_of(flags + " --device t4,a100-40")), Detail::Batches).results.front();
+  };
+  // The overview takes ONNX Runtime's part from that runtime's own row.
+  const Result row = first_of("");
+  const Result alone = first_of("--mode inference");
+  EXPECT_EQ(row.facts.statements(), alone.facts.statements());
+  for (std::size_t index = 0; index < 2; ++index) {
+    const auto figures = [&](const Result& result) {
+      const DeviceResult& fit = result.devices[index];
+      return std::tie(fit.need.low, fit.need.high, fit.safe_batch, fit.max_batch, fit.runtime, fit.samples_per_second);
+    };
+    EXPECT_EQ(figures(row), figures(alone));
+  }
+}
+
+TEST(Advice, IsTheSameOnOneThreadAndOnTwo) {
+  const auto on = [](const std::string& threads) {
+    Session session = sample_session("resnet50", 512);
+    return advise(session, request_of(settings_of("--device t4 --threads " + threads)), {});
+  };
+  const Advice advice = on("2");
+  EXPECT_TRUE(mentions(advice_json(advice), {"a remat plan"}));
+  EXPECT_EQ(advice_json(advice), advice_json(on("1")));
 }
 
 TEST(Estimator, GivesNoLargestBatchForAModelThatCannotChangeIt) {

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "app/engine/estimator.h"
 #include "tests/support/support.h"
 
 namespace onnx_mem {
@@ -20,6 +21,20 @@ TEST(AxisProperty, FindsWhatAScanFindsWithOrWithoutASlope) {
       scanned = size;
     ASSERT_EQ(largest_within(axis, capacity, need), scanned) << round;
     ASSERT_EQ(largest_within(axis, capacity, need, Slope{100, static_cast<double>(random() % 900)}), scanned) << round;
+    ASSERT_EQ(largest_within(axis, capacity, need, Slope{100, 50, 2}), scanned) << round;
+  }
+}
+
+TEST(AxisProperty, TriesOnlyCheckedSizesAndFindsTheLargestOfThem) {
+  const Axis axis{.ceiling = 4096, .checked_from = checked_batch_from, .checked_below = checked_batch_below};
+  const auto need = [](std::int64_t size) {
+    EXPECT_EQ(checked_batch_from(size), size);
+    return size;
+  };
+  std::int64_t scanned = 0;
+  for (Bytes capacity = 0; capacity < 5000; ++capacity) {
+    if (capacity <= axis.ceiling && checked_batch_from(capacity) == capacity) scanned = capacity;
+    ASSERT_EQ(largest_within(axis, capacity, need, Slope{0, static_cast<double>(capacity * 7 % 900)}), scanned);
   }
 }
 

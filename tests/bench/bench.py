@@ -184,6 +184,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(MODELS)}, language")
     parser.add_argument("--binary", type=Path, default=ROOT / "build" / "onnx-mem")
+    parser.add_argument("--also", type=Path, help="another build, whose times are shown but have no targets")
     parser.add_argument("--seconds", type=float, default=2, help="the least time to spend on each figure")
     parser.add_argument(
         "--exporter", type=Path, help="a Python that has PyTorch, timm and transformers, to save installing them"
@@ -208,6 +209,8 @@ def main() -> None:
         "onnx-mem --version": [binary, "--version"],
         "Python, importing onnx": [python, "-c", "import onnx"],
     }
+    if options.also:
+        floors[f"{options.also} --version"] = [options.also, "--version"]
     table("only starting", floors, options.seconds)
     verdicts = []
     for file in files:
@@ -219,6 +222,10 @@ def main() -> None:
             "training, planned": [binary, file, *TRAINING, "--remat", "auto", "--budget", budget],
             **{peer: [python, HERE / "peers.py", peer, file] for peer in peers},
         }
+        if options.also:
+            commands |= {
+                f"{job}, {options.also}": [options.also, *commands[job][1:]] for job in ("inference", "overview")
+            }
         title = f"{file.name}, {file.stat().st_size / 2**20:.0f} MiB"
         verdicts.append(meets_targets(table(title, commands, options.seconds)))
     if language_files:

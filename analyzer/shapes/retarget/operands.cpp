@@ -1,6 +1,7 @@
 // Constant operands that must be as long as what they meet.
 #include <algorithm>
 
+#include "analyzer/ir/einsum.h"
 #include "analyzer/ir/operators.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/shapes/retarget/retargeter.h"
@@ -66,9 +67,7 @@ void Retargeter::adapt_matmul() {
 
 // Axes with the same letter must agree. Terms with an ellipsis are left as they are.
 void Retargeter::adapt_einsum() {
-  std::string equation(node().attributes.text("equation"));
-  std::erase(equation, ' ');
-  const Strings terms = split(equation.substr(0, equation.find("->")), ',');
+  const Strings terms = Equation(node()).operands;
   const auto for_each_axis = [&](auto visit) {
     for (std::size_t slot = 0; slot < terms.size(); ++slot) {
       if (!op().has(slot) || contains(terms[slot], ".") || terms[slot].size() != old(slot).size()) continue;

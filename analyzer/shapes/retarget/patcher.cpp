@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "analyzer/ir/einsum.h"
 #include "analyzer/ir/operators.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/shapes/rules/rules.h"
@@ -209,13 +210,10 @@ bool Patcher::stretch_scatter(int step, const Shape& shape, std::size_t axis, st
 // Every operand that has the axis's letter. An ellipsis stands for the first axes.
 bool Patcher::stretch_einsum(int step, const Shape& shape, std::size_t axis, std::int64_t size) {
   const Op op = evaluator_->op(graph_->nodes[step]);
-  std::string equation(op.attributes().text("equation"));
-  std::erase(equation, ' ');
-  const std::size_t arrow = equation.find("->");
+  const auto [equation, terms, result] = Equation(op.node());
   const std::size_t from_end = shape.size() - axis;
-  if (arrow == std::string::npos || equation.size() - arrow - 2 < from_end) return false;
-  const char letter = equation[equation.size() - from_end];
-  const Strings terms = split(equation.substr(0, arrow), ',');
+  if (!result || result->size() < from_end) return false;
+  const char letter = (*result)[result->size() - from_end];
   bool any = false;
   for (std::size_t slot = 0; letter != '.' && slot < terms.size() && op.has(slot); ++slot) {
     const std::size_t at = terms[slot].find(letter);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 
+#include "analyzer/ir/einsum.h"
 #include "analyzer/ir/text.h"
 #include "analyzer/shapes/rules/rules.h"
 
@@ -49,18 +50,14 @@ std::string implied_result(const std::string& operands, const Sizes& sizes) {
 }  // namespace
 
 void einsum_rule(const Op& op) {
-  std::string equation(op.attributes().text("equation"));
-  std::erase(equation, ' ');
-  const std::size_t arrow = equation.find("->");
-  const Strings terms = split(equation.substr(0, arrow), ',');
+  const auto [equation, terms, result] = Equation(op.node());
   op.require(terms.size() == op.input_count(), "`{}` does not take {}", equation,
              counted(std::ssize(op.node().inputs), "input"));
   Sizes sizes;
   for (std::size_t slot = 0; slot < terms.size(); ++slot)
     read_operand(op, compact_term(op, terms[slot]), op.shape(slot), sizes);
   Shape shape;
-  for (const char letter :
-       arrow == std::string::npos ? implied_result(equation, sizes) : compact_term(op, equation.substr(arrow + 2))) {
+  for (const char letter : result ? compact_term(op, *result) : implied_result(equation, sizes)) {
     op.require(letter == kEllipsis || sizes.contains(letter), "no operand of `{}` has the axis `{}`", equation, letter);
     shape.insert(shape.end(), sizes[letter].begin(), sizes[letter].end());
   }

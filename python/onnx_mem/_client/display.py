@@ -48,7 +48,12 @@ def answer(result: Result) -> str:
     )
     if device.safe_batch is not None:
         text += f" The safe batch is {device.safe_batch}." if device.safe_batch else " No batch is safe."
-    return text if device.supported else f"{text} But the device lacks this precision."
+    if not device.supported:
+        text += " But the device lacks this precision."
+    host = result.json.get("host")
+    if host and all(choice["verdict"] not in (None, "fits") for choice in host["choices"]):
+        text += " The host's RAM may not be enough."
+    return text
 
 
 def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
