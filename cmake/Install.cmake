@@ -16,10 +16,8 @@ endif()
 install(TARGETS onnx-mem RUNTIME DESTINATION "${program_folder}")
 # Libraries that were built from source are in the program.
 if(ONNX_MEM_FROM_SOURCE)
-  if(CMAKE_CROSSCOMPILING)
+  if(NOT APPLE)
     target_link_options(onnx-mem PRIVATE -static)
-  elseif(NOT APPLE)
-    target_link_options(onnx-mem PRIVATE -static-libstdc++ -static-libgcc)
   endif()
   # Windows gives a program 2 MB of stack, and Linux 8.
   target_link_options(onnx-mem PRIVATE $<$<BOOL:${MINGW}>:LINKER:--stack,8388608>)

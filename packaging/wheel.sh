@@ -14,16 +14,13 @@ tools=$scratch/venv/bin
 "$tools/wheel" unpack --dest "$scratch/files" "$scratch"/*.whl >&2
 
 # auditwheel would move the program and put a Python launcher in its place, which takes longer than an analysis.
-# So its two checks are made here: it needs only glibc, and the tag is the newest glibc that it asks for.
-headers=$(objdump --private-headers "$scratch"/files/*/*.data/scripts/onnx-mem)
-outside=$(awk '$1 == "NEEDED" { print $2 }' <<<"$headers" | grep -vE '^(ld-linux|lib(c|m|dl|rt|pthread)\.so)' || true)
-if [ -n "$outside" ]; then
-  echo "error: the wheel needs libraries that it does not hold: $outside" >&2
+# A static program needs no library of the system's, so it may have the oldest tag.
+if objdump --private-headers "$scratch"/files/*/*.data/scripts/onnx-mem | grep NEEDED >&2; then
+  echo "error: the wheel's program needs the libraries above" >&2
   exit 1
 fi
-glibc=$(grep -oP '\bGLIBC_2\.\K[0-9]+' <<<"$headers" | sort -n | tail -n 1)
 
-name=$("$tools/wheel" tags --remove --platform-tag "manylinux_2_${glibc}_$(uname -m)" "$scratch"/*.whl)
+name=$("$tools/wheel" tags --remove --platform-tag "manylinux_2_17_$(uname -m)" "$scratch"/*.whl)
 mkdir -p "$output"
 mv "$scratch/$name" "$output/"
 echo "$output/$name"

@@ -135,7 +135,7 @@ TEST(Overview, GivesInferenceTheVerdictsThatItGetsAlone) {
 TEST(Advice, IsTheSameOnOneThreadAndOnTwo) {
   const auto on = [](const std::string& threads) {
     Session session = sample_session("resnet50", 512);
-    return advise(session, request_of(settings_of("--device t4 --threads " + threads)), {});
+    return advise(session, request_of(settings_of("--batch 512 --device t4 --threads " + threads)), {});
   };
   const Advice advice = on("2");
   EXPECT_TRUE(mentions(advice_json(advice), {"a remat plan"}));

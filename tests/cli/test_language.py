@@ -119,6 +119,11 @@ def test_no_saving_is_added_once_the_job_fits(decoder: str) -> None:
     assert "get_peft_model(model, LoraConfig(r=16" in run("fit", *command).stdout
 
 
+def test_a_recipe_has_the_dropout_that_was_given(decoder: str) -> None:
+    changes = changes_of(decoder, "--tokens", "2k", "--lora", "16", "--lora-dropout", "0.1", *on_card("1100MiB"))
+    assert changes and all("lora_dropout=0.1," in "".join(change["code"]) for change in changes.values())
+
+
 def test_a_shorter_context_is_offered_unless_it_is_held(decoder: str) -> None:
     command = [decoder, "--tokens", "16k", *on_card("2GiB")]
     change = changes_of(*command)["a shorter context"]

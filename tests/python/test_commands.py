@@ -24,6 +24,14 @@ def test_the_breakdowns_add_up_to_the_peak(samples: Path) -> None:
         assert sum(parts.values()) == result.peak_bytes
 
 
+@pytest.mark.parametrize(("ram", "warns"), [("1GiB", True), ("512GiB", False)])
+def test_the_answer_says_when_the_hosts_ram_is_short(samples: Path, ram: str, warns: bool) -> None:
+    job = {"mode": "train", "batch": 64, "device": "t4", "workers": 16}
+    (result,) = onnx_mem.analyze(samples / "resnet50.onnx", host_ram=ram, **job)
+    assert result.answer.startswith("Fits on t4")
+    assert ("The host's RAM may not be enough" in result.answer) == warns
+
+
 def test_an_overview_has_both_modes(samples: Path) -> None:
     assert {result.mode for result in onnx_mem.analyze(samples / "unet.onnx", device="t4")} == {"inference", "train"}
 
