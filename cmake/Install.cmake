@@ -16,8 +16,9 @@ endif()
 install(TARGETS onnx-mem RUNTIME DESTINATION "${program_folder}")
 # Libraries that were built from source are in the program.
 if(ONNX_MEM_FROM_SOURCE)
+  set(ONNX_MEM_STATIC_FLAG -static CACHE STRING "How the program is linked; -static-pie needs a compiler that defaults to PIE")
   if(NOT APPLE)
-    target_link_options(onnx-mem PRIVATE -static)
+    target_link_options(onnx-mem PRIVATE ${ONNX_MEM_STATIC_FLAG})
   endif()
   # Windows gives a program 2 MB of stack, and Linux 8.
   target_link_options(onnx-mem PRIVATE $<$<BOOL:${MINGW}>:LINKER:--stack,8388608>)

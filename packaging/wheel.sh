@@ -10,7 +10,9 @@ python3 -m venv "$scratch/venv"
 tools=$scratch/venv/bin
 "$tools/pip" install --quiet wheel >&2
 # The libraries are compiled into the program, since loading some 60 shared ones takes as long as a small analysis.
-"$tools/pip" wheel --no-deps --wheel-dir "$scratch" . -Cbuild-dir=build-wheel -Ccmake.define.ONNX_MEM_FROM_SOURCE=ON >&2
+# With plain -static, the first exception would sort the whole table of frames, which takes 6 ms.
+"$tools/pip" wheel --no-deps --wheel-dir "$scratch" . -Cbuild-dir=build-wheel -Ccmake.define.ONNX_MEM_FROM_SOURCE=ON \
+  -Ccmake.define.ONNX_MEM_STATIC_FLAG=-static-pie >&2
 "$tools/wheel" unpack --dest "$scratch/files" "$scratch"/*.whl >&2
 
 # auditwheel would move the program and put a Python launcher in its place, which takes longer than an analysis.

@@ -11,7 +11,7 @@ import bench
 import onnx
 
 BLOCKS = 13_333  # of three nodes each
-bench.LIMIT_SECONDS, bench.ROUNDS = 120, 1
+bench.LIMIT_SECONDS, bench.ROUNDS = 120, 5
 
 
 def residual_chain() -> onnx.ModelProto:
