@@ -12,7 +12,8 @@ Requirement Demand::on(const Device& device, const Environment& environment) {
 }
 
 Requirement Demand::at_least(const Device& device, const Environment& environment) const {
-  return on_device(least_held(environment), overhead_of(device, environment, workload_.allocations().trains()), environment);
+  return on_device(least_held(environment), overhead_of(device, environment, workload_.allocations().trains()),
+                   environment);
 }
 
 Requirement Demand::on_device(Requirement held, Range overhead, const Environment& environment) const {

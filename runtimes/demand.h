@@ -58,7 +58,9 @@ class Demand {
  protected:
   // What the runtime holds, where the device leaves it `limit`.
   virtual Requirement held(const Device& device, Bytes limit, const Environment& environment) = 0;
-  [[nodiscard]] virtual Requirement least_held(const Environment& /*environment*/) const { return in_one_block(live()); }
+  [[nodiscard]] virtual Requirement least_held(const Environment& /*environment*/) const {
+    return in_one_block(live());
+  }
   // The least of a device that the runtime may confine itself to, where the user has not said.
   [[nodiscard]] virtual double least_share() const { return 1; }
   [[nodiscard]] Requirement in_one_block(Bytes size) const;

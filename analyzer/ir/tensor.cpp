@@ -30,7 +30,7 @@ std::string_view name_of(Role role) {
 
 Tensor byte_block(Name name, Bytes bytes, Role role) {
   Tensor tensor;
-  tensor.name = std::move(name);
+  tensor.name = name;
   tensor.role = role;
   tensor.dtype = DType::UInt8;
   tensor.shape = {bytes};
@@ -39,7 +39,7 @@ Tensor byte_block(Name name, Bytes bytes, Role role) {
 
 Tensor integer_constant(Name name, const Ints& values) {
   Tensor tensor;
-  tensor.name = std::move(name);
+  tensor.name = name;
   tensor.origin = Origin::ConstantNode;
   tensor.role = Role::Weight;
   tensor.dtype = DType::Int64;

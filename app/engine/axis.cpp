@@ -34,7 +34,8 @@ std::int64_t largest_within(const Axis& axis, Bytes capacity, const NeedAt& need
     if (!slope) continue;
     const Bytes per_steps = need.value_or(INT64_MAX / 2) - slope->at_zero;
     if (per_steps > 0 && (tries <= kTriesOnTheLine || tries % 2 == 0)) {
-      guess = static_cast<double>(steps) * std::pow(std::max(ratio(capacity - slope->at_zero, per_steps), 0.0), 1 / slope->power);
+      guess = static_cast<double>(steps) *
+              std::pow(std::max(ratio(capacity - slope->at_zero, per_steps), 0.0), 1 / slope->power);
     } else if (fails == beyond) {
       guess = std::min(guess, kLongestLeap * static_cast<double>(fits));
     }

@@ -19,7 +19,8 @@ class BatchSearch {
   std::optional<double> samples_per_second(std::int64_t batch, const Device& device);
 
  private:
-  std::int64_t search(Axis batch, const Device& device, double usual_share, Bytes Requirement::* end, const NeedAt& need_at);
+  std::int64_t search(Axis batch, const Device& device, double usual_share, Bytes Requirement::* end,
+                      const NeedAt& need_at);
   // The high end, or a bound on it that lies on the same side of the capacity.
   std::optional<Bytes> high_end_at(std::int64_t batch, const Device& device);
   std::optional<Requirement> requirement_at(std::int64_t batch, const Device& device);

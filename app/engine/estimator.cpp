@@ -138,11 +138,12 @@ const std::vector<Launch>& Estimator::launches_at(std::int64_t batch) {
 std::optional<double> Estimator::step_seconds(std::int64_t batch, const Device& device) {
   if (!is_timed(scenario_, device)) return std::nullopt;
   if (batch == session_->batch() || batch == 1 || !line_) return seconds_of(launches_at(batch), device);
+  const std::int64_t near = line_->batch();
   const std::int64_t far = far_batch(*session_);
   std::vector<Launch> launches = launches_at(far);
-  const std::vector<Launch>& smaller = launches_at(line_->batch());
+  const std::vector<Launch>& smaller = launches_at(near);
   if (launches.size() != smaller.size()) return seconds_of(launches_at(batch), device);
-  const double back = ratio(far - batch, far - line_->batch());
+  const double back = ratio(far - batch, far - near);
   for (std::size_t index = 0; index < launches.size(); ++index) {
     launches[index].flops += back * (smaller[index].flops - launches[index].flops);
     launches[index].bytes += back * (smaller[index].bytes - launches[index].bytes);

@@ -142,12 +142,8 @@ class Sharder {
     const Node& owner = graph_->nodes[first];
     const Phase phase =
         owner.phase == Phase::Optimizer || owner.phase == Phase::Recompute ? Phase::Backward : owner.phase;
-    before_[first].push_back({.op = op,
-                              .name = std::move(name),
-                              .module = owner.module,
-                              .phase = phase,
-                              .inputs = std::move(inputs),
-                              .outputs = {id}});
+    before_[first].push_back(
+        {.op = op, .name = name, .module = owner.module, .phase = phase, .inputs = std::move(inputs), .outputs = {id}});
     if (last >= first) graph_->nodes[last].held.push_back(id);
     return id;
   }

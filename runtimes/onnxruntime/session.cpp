@@ -114,9 +114,9 @@ void create(Graph& graph, Provider provider, const Deployment& deployment) {
   plan_buffers(editor);
   session->precedes_result = add_scratch(graph, provider);
   session->has_half_convolutions = std::ranges::any_of(graph.nodes, [&](const Node& node) {
-        return is_convolution(node.op) && node.output(0) != TensorId::None &&
-               graph[node.outputs[0]].dtype != DType::Float32;
-      });
+    return is_convolution(node.op) && node.output(0) != TensorId::None &&
+           graph[node.outputs[0]].dtype != DType::Float32;
+  });
   graph.particulars = std::move(session);
 }
 
