@@ -49,7 +49,7 @@ Range overhead_of(const Device& device, const Environment& environment, bool tra
 std::string describe_overhead(const Device& device);
 // The high end for what an allocator holds.
 Bytes with_margin(Bytes held);
-// The most that inference can hold and be sure to fit.
+// The most that a step can hold and be sure to fit. Training has a little more overhead, and may hold less.
 Bytes room_on(const Device& device, const Environment& environment);
 // From what a runtime holds to what the device must have.
 Requirement in_all(Requirement held, Range overhead, const Environment& environment);
