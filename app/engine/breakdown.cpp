@@ -31,25 +31,18 @@ std::string group_of(const std::string& path) {
   return path.substr(0, end - 1);
 }
 
-// For each tensor, the step that writes it. A weight belongs to the first that reads it. -1: none.
-std::vector<int> owning_steps(const Graph& graph) {
-  std::vector<int> steps(graph.tensors.size(), -1);
-  for (int step = static_cast<int>(graph.nodes.size()) - 1; step >= 0; --step) {
-    graph.nodes[step].for_each_read([&](TensorId id) { steps[index_of(id)] = step; });
-    graph.nodes[step].for_each_output([&](TensorId id) { steps[index_of(id)] = step; });
-  }
-  return steps;
-}
-
-TensorRow row_of(const Graph& graph, const std::vector<int>& steps, const Buffer& buffer) {
+// Without a wiring, the row has no module and no operator.
+TensorRow row_of(const Graph& graph, const std::optional<Wiring>& wiring, const Buffer& buffer) {
   const Tensor& tensor = graph[buffer.owner];
   TensorRow row{.name = tensor.name.text(),
                 .type = tensor,
                 .bytes = buffer.bytes,
                 .role = buffer.role,
                 .live = std::pair(buffer.begin, buffer.end)};
-  if (steps.empty()) return row;
-  const int step = steps[index_of(buffer.owner)];
+  if (!wiring) return row;
+  // A weight belongs to the node that reads it.
+  int step = wiring->producer(buffer.owner);
+  if (step < 0 && !wiring->readers(buffer.owner).empty()) step = wiring->readers(buffer.owner).front();
   if (tensor.origin == Origin::Input) {
     row.module = row.op = "(inputs)";
   } else if (step >= 0 && graph.nodes[step].phase != Phase::Optimizer) {
@@ -76,16 +69,17 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
     result.peak_phase = graph.nodes[peak].phase;
   }
   result.exact = std::ranges::all_of(buffers, [&](const Buffer& buffer) { return graph[buffer.owner].exact; });
-  const std::vector<int> steps = detail != Detail::Needs ? owning_steps(graph) : std::vector<int>();
+  std::optional<Wiring> wiring;
+  if (detail != Detail::Needs) wiring.emplace(graph);
   std::map<std::string, Bytes> by_module;
   std::map<std::string, Bytes> by_operator;
   std::vector<const Buffer*> alive;
   for (const Buffer& buffer : buffers) {
-    if (detail == Detail::Everything) result.buffers.push_back(row_of(graph, steps, buffer));
+    if (detail == Detail::Everything) result.buffers.push_back(row_of(graph, wiring, buffer));
     if (!buffer.alive_at(peak)) continue;
     alive.push_back(&buffer);
     if (is_brief) continue;
-    const TensorRow row = row_of(graph, steps, buffer);
+    const TensorRow row = row_of(graph, wiring, buffer);
     by_module[graph.file->script ? row.module : group_of(row.module)] += row.bytes;
     by_operator[row.op] += row.bytes;
   }
@@ -95,7 +89,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
   std::ranges::partial_sort(alive, alive.begin() + static_cast<std::ptrdiff_t>(listed), {},
                             [](const Buffer* buffer) { return std::pair(-buffer->bytes, buffer); });
   for (const Buffer* buffer : std::span(alive).first(listed))
-    result.peak_tensors.push_back(row_of(graph, steps, *buffer));
+    result.peak_tensors.push_back(row_of(graph, wiring, *buffer));
   for (const Node& node : std::span(graph.nodes).first(detail == Detail::Everything ? graph.nodes.size() : 0)) {
     result.step_names.push_back(node.phase == Phase::Forward ? node.name.text()
                                                              : fmt::format("{} ({})", node.name, name_of(node.phase)));
@@ -105,7 +99,7 @@ void break_down(const Graph& graph, const Buffers& buffers, Detail detail, Resul
 std::vector<TensorRow> list_tensors(Session& session, const Scenario& scenario) {
   const Graph graph =
       session.build(session.batch(), scenario.with(choose_remat(session, scenario, Detail::Verdicts).remat.plan));
-  const std::vector<int> steps = owning_steps(graph);
+  const std::optional<Wiring> wiring(graph);
   std::map<TensorId, Buffer> buffers;
   for (const Buffer& buffer : find_buffers(graph)) buffers[buffer.owner] = buffer;
   std::vector<TensorRow> rows;
@@ -116,7 +110,7 @@ std::vector<TensorRow> list_tensors(Session& session, const Scenario& scenario) 
     const bool owns = buffer != buffers.end() && buffer->first == id;
     if (!tensor.listed && !owns) continue;
     TensorRow row =
-        owns ? row_of(graph, steps, buffer->second)
+        owns ? row_of(graph, wiring, buffer->second)
              : TensorRow{.name = tensor.name.text(), .type = tensor, .bytes = graph.size_of(id), .role = tensor.role};
     if (buffer != buffers.end() && !owns) {
       row.live = {buffer->second.begin, buffer->second.end};

@@ -86,31 +86,18 @@ class Trace::Collector {
   }
 
   int group_of(DType dtype, Layout layout, const Shape& shape, Use use) {
-    std::vector<Array>& arrays = trace_->arrays_;
-    // The map mixes the bits.
-    constexpr std::uint64_t kPrime = 1'000'003;
-    std::uint64_t hash = 0;
-    for (const int part : {static_cast<int>(dtype), static_cast<int>(layout), static_cast<int>(use)})
-      hash = (hash * kPrime) + part;
-    for (const std::int64_t extent : shape) hash = (hash + extent) * kPrime;
-    // Two kinds with one hash are rare, and the second takes the next free one.
-    for (;; ++hash) {
-      const auto [entry, is_new] = groups_.try_emplace(hash, static_cast<int>(arrays.size()));
-      const int group = entry->second;
-      if (is_new) {
-        const Array& array = arrays.emplace_back(Array{dtype, layout, shape});
-        all_.groups.push_back({use, trace_->size_of(array, trace_->batch_)});
-      }
-      const Array& array = arrays[group];
-      if (array.dtype == dtype && array.layout == layout && array.shape == shape && all_.groups[group].use == use)
-        return group;
+    const auto [entry, is_new] = groups_.try_emplace({dtype, layout, use, shape}, static_cast<int>(groups_.size()));
+    if (is_new) {
+      const Array& array = trace_->arrays_.emplace_back(Array{dtype, layout, shape});
+      all_.groups.push_back({use, trace_->size_of(array, trace_->batch_)});
     }
+    return entry->second;
   }
 
   const Graph* graph_;
   Trace* trace_;
   Allocations all_;
-  boost::unordered_flat_map<std::uint64_t, int> groups_;  // by hash
+  boost::unordered_flat_map<std::tuple<DType, Layout, Use, Shape>, int> groups_;
 };
 
 Trace::Trace(const Graph& graph, const Runtime& runtime, std::int64_t batch) : Trace(runtime, batch) {

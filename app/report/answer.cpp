@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 
 #include "analyzer/ir/text.h"
 #include "app/report/phrases.h"
@@ -27,10 +26,6 @@ std::string batch_sentence(const Result& result, const DeviceResult& fit) {
 }
 
 }  // namespace
-
-std::string verdict_words(Verdict verdict) {
-  return std::array{"Fits", "Tight", "Does not fit"}[static_cast<std::size_t>(verdict)];
-}
 
 std::string answer_text(const Result& result, bool colour) {
   const DeviceResult& fit = result.devices.front();

@@ -5,7 +5,6 @@
 // The sentences that every text report opens with.
 namespace onnx_mem {
 
-std::string verdict_words(Verdict verdict);  // "Fits", "Tight", "Does not fit"
 // Whether it fits the result's first device, what it needs of that, and the batch to use.
 std::string answer_text(const Result& result, bool colour);
 // The best change for a job that does not fit, as whole lines.

@@ -17,9 +17,13 @@ constexpr std::size_t kSparkWidth = 24;
 constexpr std::size_t kModuleWidth = 34;
 constexpr std::size_t kTensorWidth = 24;
 
-std::string_view in_sentence(Verdict verdict) { return verdict == Verdict::No ? "does not fit" : name_of(verdict); }
+std::string in_sentence(Verdict verdict) { return lowercase(verdict_words(verdict)); }
 
 }  // namespace
+
+std::string verdict_words(Verdict verdict) {
+  return std::array{"Fits", "Tight", "Does not fit"}[static_cast<std::size_t>(verdict)];
+}
 
 std::string sparkline(const Timeline& timeline) {
   constexpr std::array kBars{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};

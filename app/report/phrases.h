@@ -7,6 +7,8 @@
 // The pieces that several text reports share.
 namespace onnx_mem {
 
+std::string verdict_words(Verdict verdict);  // "Fits", "Tight", "Does not fit"
+
 std::string format_count(double count);       // 30.4 M
 std::string peak_text(const Result& result);  // marked when it is a bound
 std::string batch_cell(const DeviceResult& fit);

@@ -107,9 +107,7 @@ Bytes Effects::plain_peak(int first, int end) const {
                                                first > 0 ? backward_from_[first - 1] : optimizer_from_));
 }
 
-Bytes Effects::optimizer_peak() const {
-  return *std::max_element(timeline_.total.begin() + optimizer_from_, timeline_.total.end());
-}
+Bytes Effects::optimizer_peak() const { return highest(optimizer_from_, static_cast<int>(timeline_.total.size())); }
 
 double Effects::least_flops(Bytes budget) const {
   double flops = 0;

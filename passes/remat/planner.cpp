@@ -121,13 +121,15 @@ class Solver {
   Frontier result_;
 };
 
-}  // namespace
-
-Plan blocks_plan(const Graph& forward) {
+Plan plan_of(const Graph& forward, const std::vector<Span>& spans) {
   Plan plan;
-  for (const Span& span : block_spans(forward)) plan.push_back(segment_of(forward, span));
+  for (const Span& span : spans) plan.push_back(segment_of(forward, span));
   return plan;
 }
+
+}  // namespace
+
+Plan blocks_plan(const Graph& forward) { return plan_of(forward, block_spans(forward)); }
 
 double recompute_fraction(const Graph& step) {
   double again = 0;
@@ -162,11 +164,7 @@ Planner::Planner(Graph forward, const StepOptions& options, Clock clock)
 }
 
 const MeasuredPlan& Planner::measured_blocks() {
-  if (!measured_blocks_) {
-    Plan plan;
-    for (const Span& span : blocks_) plan.push_back(segment_of(forward_, span));
-    measured_blocks_ = measure(std::move(plan));
-  }
+  if (!measured_blocks_) measured_blocks_ = measure(plan_of(forward_, blocks_));
   return *measured_blocks_;
 }
 

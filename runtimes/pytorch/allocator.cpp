@@ -89,7 +89,7 @@ class CachingAllocator {
 
  private:
   void note_peaks(Bytes most_tiny) {
-    const Bytes tiny_segments = (most_tiny + kSmallSegment - 1) & -kSmallSegment;
+    const Bytes tiny_segments = round_up(most_tiny, kSmallSegment);
     peaks_.in_use = std::max(peaks_.in_use, in_use_ + most_tiny);
     peaks_.pinned = std::max(peaks_.pinned, pools_[0].pinned() + pools_[1].pinned() + tiny_segments);
     peaks_.reserved = std::max(peaks_.reserved, pools_[0].reserved() + pools_[1].reserved() + tiny_segments);
